@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from shipped import ROOT
+from _scripts.shipped import ROOT
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shipped import ROOT, SCRIPTS, load_script
+from _scripts.shipped import ROOT, SCRIPTS, load_script
 
 OFFLINE = [name for name in SCRIPTS if name.startswith("offline/")]
 ONLINE = [name for name in SCRIPTS if name.startswith("online/")]

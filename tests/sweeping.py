@@ -7,10 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-import manifest
+from _scripts.fake_data import SMALL
+from _scripts.shipped import ROOT
+from _sweep import manifest
 from helpers import flags
-from made_up import SMALL
-from shipped import ROOT
 
 COUNTING = ["--scripts", ROOT / "tests/counting_script.py", "--no-check"]
 AWKWARD = """a b'c"d $(touch hacked) `touch hacked` ;$HOME %j"""

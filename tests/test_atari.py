@@ -16,10 +16,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import record_atari
+from _scripts.fake_data import atari_rows, write_shard
+from _scripts.shipped import ROOT
 from check import Checker
 from helpers import finish, launch, linux_only, peak_memory, python, read_json, script
-from made_up import atari_rows, write_shard
-from shipped import ROOT
 
 DIQL, CPU = "atari/diql_atari.py", torch.device("cpu")
 

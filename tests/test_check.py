@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import check
-import replay
+from _check import graph_replay
+from _scripts.shipped import ROOT
 from check import Checker, differences, outcome
 from helpers import edited, metrics, python
-from shipped import ROOT
 
 INIT, UPDATE = "        self.updates = nn.Buffer(torch.tensor(0))\n", "        self.updates.add_(1)\n"
 TARGET = "y = r + args.discount * (1 - d) * v2"
@@ -108,7 +108,7 @@ def test_the_stand_in_runs_nothing_at_capture_and_no_python_at_replay():
         calls.append(1)
         return {"total": total.add_(len(calls)) * 2}
 
-    run, outputs = replay.capture(update)
+    run, outputs = graph_replay.capture(update)
     assert total == 0
     for _ in range(10):
         run()

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 import copies
+from _scripts.shipped import ROOT, SCRIPTS
 from helpers import TC_IQL, python
-from shipped import ROOT, SCRIPTS
 
 
 @pytest.fixture

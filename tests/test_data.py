@@ -11,12 +11,12 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from _scripts.fake_data import SMALL, transitions, write_hdf5
+from _scripts.shipped import ROOT
 from check import Checker
 from helpers import TC_IQL, finish, launch, linux_only, load, peak_memory, read_json, script
-from made_up import SMALL, transitions, write_hdf5
-from shipped import ROOT
 
-TASK, HORIZON = "tasks:Steer-v0", 10
+TASK, HORIZON = "toy_tasks:Steer-v0", 10
 
 
 def numbered(episodes):
@@ -206,13 +206,13 @@ def test_a_million_rows_load_in_three_times_their_size():
 @pytest.mark.filterwarnings("ignore:.*Box action space maximum and minimum")
 @pytest.mark.parametrize("name", ["Lopsided", "Unbounded", "Fixed", "Matrix"])
 def test_any_box_will_do(tmp_path, name):
-    env = script().make_env(f"tasks:{name}-v0")
+    env = script().make_env(f"toy_tasks:{name}-v0")
     arrays = transitions(env)
     low, high = np.float32(env.action_space.low.clip(-50)), np.float32(env.action_space.high.clip(max=500))
     target = low + 0.8 * (high - low)
     arrays["actions"] = np.where(np.arange(185) > 1, target[..., None], np.stack([low, high] * 93, -1)[..., 1:])
     arrays["actions"] = np.moveaxis(arrays["actions"], -1, 0)  # both bounds once, then always the target
-    checker = Checker(ROOT / "offline/bc.py", tmp_path, env=f"tasks:{name}-v0")
+    checker = Checker(ROOT / "offline/bc.py", tmp_path, env=f"toy_tasks:{name}-v0")
     folder = checker.train(
         "run", dataset=str(write_hdf5(Path("d.hdf5"), arrays)), steps=200, actor_lr=1e-2, eval_every=0
     )
@@ -222,7 +222,7 @@ def test_any_box_will_do(tmp_path, name):
 
 
 def test_a_task_without_a_time_limit_gets_one():
-    assert len(script().evaluate(np.zeros_like, script().Args(env="tasks:Endless-v0"), 1)["returns"]) == 1
+    assert len(script().evaluate(np.zeros_like, script().Args(env="toy_tasks:Endless-v0"), 1)["returns"]) == 1
 
 
 def test_every_real_excerpt_trains(data, tmp_path):

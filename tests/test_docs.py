@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from _scripts.shipped import ROOT, SCRIPTS
 from check import check
 from helpers import edited
-from shipped import ROOT, SCRIPTS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from _scripts.fake_data import transitions, write_hdf5
+from _scripts.shipped import ROOT
 from helpers import TC_IQL, finish, launch, load, read_json, script
-from made_up import transitions, write_hdf5
-from shipped import ROOT
 
 NAME, FILE = "hopper-medium-replay-v2", "hopper_medium_replay-v2.hdf5"
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-import estimates
+from _report import estimates
 
 
 def tasks(*scores):

@@ -1,4 +1,4 @@
-"""What holds for every shipped script. A script that is added to tools/shipped.py is covered here."""
+"""What holds for every shipped script. A script that is added to tools/_scripts/shipped.py is covered here."""
 
 import dataclasses
 import functools
@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import copies
+from _scripts.shipped import ROOT, SCRIPTS
 from check import CHECKS, Checker, differences, outcome
 from helpers import OFFLINE, ONLINE, finish, flags, launch, metrics, python, read_json, script
-from shipped import ROOT, SCRIPTS
 
 # Settings under which a flag that the defaults leave idle comes into play: controllers pushed up, and pushed down.
 UP = dict(

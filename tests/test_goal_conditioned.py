@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import play
+from _scripts.shipped import ROOT
 from check import Checker, differences, outcome
 from helpers import finish, launch, load, python, read_json, script
-from shipped import ROOT
 
-HER, ACTOR, POINT = "goal_conditioned/her_ddpg.py", "goal_conditioned/her_actor.py", "tasks:Point-v0"
+HER, ACTOR, POINT = "goal_conditioned/her_ddpg.py", "goal_conditioned/her_actor.py", "toy_tasks:Point-v0"
 EXACT = types.SimpleNamespace(
     compute_reward=lambda achieved, goal, info: (achieved == goal).all(-1) - 1.0,
     compute_terminated=lambda achieved, goal, info: bool((achieved == goal).all()),

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from _scripts.shipped import ROOT, SCRIPTS
 from helpers import python
-from shipped import ROOT, SCRIPTS
 
 
 def shell(*words):

@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch import nn
 
+from _scripts.fake_data import transitions, write_hdf5
+from _scripts.shipped import ROOT
 from check import Checker, differences, outcome
 from helpers import OFFLINE, load, metrics, read_json, script
-from made_up import transitions, write_hdf5
-from shipped import ROOT
 
-TASK = "tasks:Steer-v0"
+TASK = "toy_tasks:Steer-v0"
 
 
 def small(name, rows=64, **settings):
@@ -242,7 +242,7 @@ def test_the_other_branches_replay_and_resume_too(name, settings):
 
 @pytest.mark.parametrize(
     ("env", "settings", "parent"),
-    [("hopper-medium-v2", {}, "iql"), ("tasks:Matrix-v0", {}, "td3_bc"), (TASK, dict(mode="td3_bc"), "td3_bc")],
+    [("hopper-medium-v2", {}, "iql"), ("toy_tasks:Matrix-v0", {}, "td3_bc"), (TASK, dict(mode="td3_bc"), "td3_bc")],
 )
 def test_task_adaptive_equals_the_parent_that_it_chooses(env, settings, parent):
     folder, output = train("task_adaptive", "adaptive", env=env, **settings)

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 import play
+from _scripts.shipped import ROOT
 from check import Checker, differences, outcome
 from helpers import ONLINE, edited, finish, launch, metrics, read_json, script
-from shipped import ROOT
 
 PPO = "online/ppo_continuous.py"
 SPACES = dict(obs_dim=5, action_low=[-1.0, 0.0], action_high=[1.0, 10.0])
@@ -44,7 +44,7 @@ def test_gae_by_hand():
 def collect(rollouts, **settings):
     """An agent, its rollouts end to end, and the episodes logged."""
     module, logged = script(PPO), []
-    args = module.Args(env="tasks:Count-v0", num_envs=3, rollout_steps=23, **settings)
+    args = module.Args(env="toy_tasks:Count-v0", num_envs=3, rollout_steps=23, **settings)
     run = types.SimpleNamespace(logger=types.SimpleNamespace(log=lambda step, _, row: logged.append((step, row))))
     with contextlib.closing(module.Collector(args)) as collector:
         agent, parts = module.Agent(args, collector.spaces), []
@@ -94,7 +94,7 @@ def test_the_ratio_is_one_before_a_rollouts_first_update(name):
 
 def test_samples_have_the_spread_that_the_log_probability_assumes():
     module = script("online/atrpo_en_continuous.py")
-    args = module.Args(env="tasks:Lopsided-v0", rollout_steps=2000)
+    args = module.Args(env="toy_tasks:Lopsided-v0", rollout_steps=2000)
     run = types.SimpleNamespace(step=0, logger=types.SimpleNamespace(log=lambda *_: None))
     with contextlib.closing(module.Collector(args)) as collector:
         agent = module.Agent(args, collector.spaces)
@@ -258,7 +258,7 @@ def test_a_saved_policy_has_its_statistics_and_keeps_them_frozen():
     assert [policy(obs).item() for _ in range(3)] == pytest.approx([x.item()] * 3, abs=1e-6)
 
 
-@pytest.mark.parametrize("env", ["FetchReach-v4", "tasks:Matrix-v0"])
+@pytest.mark.parametrize("env", ["FetchReach-v4", "toy_tasks:Matrix-v0"])
 def test_dict_and_matrix_spaces(env):
     result = read_json(Checker(ROOT / PPO, Path(), env=env).train("run", steps=64) / "result.json")
     assert math.isfinite(result["return_mean"]) and (result["success_rate"] is not None) == env.startswith("Fetch")
@@ -335,9 +335,9 @@ def test_a_policy_trained_here_records_data_for_the_offline_scripts(env):
         (PPO, dict(num_minibatches=64), "minibatches of 2 or more"),
         (PPO, dict(batch_size=48), "--batch-size 48 does not divide"),
         (PPO, dict(steps=100, num_envs=2), "--steps 100 is less than a rollout of 128"),
-        (PPO, dict(env="tasks:NanObs-v0"), "returned NaN or infinity in an observation"),
-        (PPO, dict(env="tasks:NanReward-v0", subprocesses=True), "returned NaN or infinity in a reward"),
-        ("online/atrpo_en_continuous.py", dict(env="tasks:Unbounded-v0"), "unbounded actions"),
+        (PPO, dict(env="toy_tasks:NanObs-v0"), "returned NaN or infinity in an observation"),
+        (PPO, dict(env="toy_tasks:NanReward-v0", subprocesses=True), "returned NaN or infinity in a reward"),
+        ("online/atrpo_en_continuous.py", dict(env="toy_tasks:Unbounded-v0"), "unbounded actions"),
     ],
 )
 def test_mistakes(name, settings, message):

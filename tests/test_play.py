@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import play
+from _scripts.shipped import ROOT
 from check import Checker
 from helpers import TC_IQL, load, python, read_json, script
-from shipped import ROOT
 
 
 @pytest.fixture(scope="module")

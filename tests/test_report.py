@@ -9,16 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import comparison
-import job
-import manifest
-import plots
 import report
-import results
+from _report import comparison, plots, results
+from _report.checksums import SHA256
+from _scripts.shipped import ROOT
+from _sweep import job, manifest
 from check import Checker
 from helpers import python, script
-from official import SHA256
-from shipped import ROOT
 
 
 def make_run(name="iql", env="pen", seed=0, score=50.0, sha256="a" * 64, code="c0de", flags=None, curve=(), **extra):

@@ -14,16 +14,16 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from _scripts.shipped import ROOT, load_script
 from check import Checker, differences, outcome
 from helpers import TC_IQL, edited, finish, flags, launch, metrics, python, read_json, script, snapshot
-from shipped import ROOT, load_script
 
 RUN = Path("run")
 
 
 @pytest.fixture(scope="module")
 def checker(tmp_path_factory):
-    return Checker(ROOT / TC_IQL, tmp_path_factory.mktemp("runs"), env="tasks:Steer-v0")
+    return Checker(ROOT / TC_IQL, tmp_path_factory.mktemp("runs"), env="toy_tasks:Steer-v0")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import cluster
-import results
+from _report import results
 from check import differences, outcome
 from cluster import call
 from sweeping import AWKWARD, COUNTING, REAL, REAL_FLAGS, benchmark, events, folders, until

@@ -5,9 +5,9 @@ import re
 
 import torch
 
+from _scripts.shipped import ROOT
+from _speed.timed import Products
 from helpers import python
-from shipped import ROOT
-from timed import Products
 
 
 def test_the_floor_counts_each_product_forward_and_backward_and_nothing_else():

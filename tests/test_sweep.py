@@ -10,15 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-import local
-import manifest
-import results
 import sweep
-import upkeep
+from _report import results
+from _scripts.shipped import INCIDENTAL, ROOT, SCRIPTS
+from _sweep import local, manifest, status
+from _sweep.suites import SUITES
 from check import differences, outcome
 from helpers import edited, read_json, script
-from shipped import INCIDENTAL, ROOT, SCRIPTS
-from suites import SUITES
 from sweeping import AWKWARD, COUNTING, REAL, REAL_FLAGS, benchmark, events, folders, start, until
 
 PEN = f"pen={ROOT / 'samples/pen.hdf5'}"
@@ -70,7 +68,7 @@ def test_seeds_and_new_versions_join_a_sweep():
 def test_a_failure_is_named_by_its_flags_and_can_be_forgotten():
     words = [*COUNTING, "--envs", "a", "--seeds", 0, 1, "--grid", "failing-seed=0,1"]
     assert benchmark(*words, code=1).count("--failing-seed=1 (exit code 1)") == 2  # as it ends, and in the report
-    upkeep.forget(["sweep", "--failing-seed=1"])
+    status.forget(["sweep", "--failing-seed=1"])
     assert "3 runs: 2 finished, 0 running, 1 failed" in benchmark("status")
     assert [problem.run.split()[1] for problem in results.collect(Path("sweep"))[1]] == ["--failing-seed=0"]
     assert "the loss is" in next(Path("sweep/.forgotten").rglob("output.log")).read_text()

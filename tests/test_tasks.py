@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 import pytest
 
+from _scripts.fake_data import transitions, write_hdf5
 from helpers import load, script
-from made_up import transitions, write_hdf5
 
 
 def excerpt(data, name):

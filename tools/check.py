@@ -24,9 +24,9 @@ import torch
 import tyro
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-import replay
-from made_up import small_settings
-from shipped import load_script
+from _check import graph_replay
+from _scripts.fake_data import small_settings
+from _scripts.shipped import load_script
 
 
 class Failure(Exception):
@@ -136,7 +136,7 @@ class Checker:
                     super().__init__(*args)
                     graphed.enabled, self.graphed = True, graphed
 
-            script.Graphed, script.capture = Graphed, replay.capture
+            script.Graphed, script.capture = Graphed, graph_replay.capture
 
         folder = self.train("replayed", record)
         if not (self.graphed.enabled and self.graphed.graphs):

@@ -14,7 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from shipped import ROOT, SCRIPTS
+from _scripts.shipped import ROOT, SCRIPTS
 
 OWN = {"Args", "Agent", "train"}
 COMMON_HEADING = "# ---- Run folder ----"
@@ -100,7 +100,7 @@ def main() -> None:
         if source:
             names = {ROOT / script: script for script in SCRIPTS}
             if source.resolve() not in names:
-                sys.exit(f"error: {source} is not a shipped script; they are listed in tools/shipped.py")
+                sys.exit(f"error: {source} is not a shipped script; they are listed in tools/_scripts/shipped.py")
             print("\n".join(spread(ROOT, names[source.resolve()])) or "nothing to copy")
         reports = differences(ROOT)
     except (OSError, SyntaxError) as error:

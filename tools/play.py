@@ -26,7 +26,7 @@ import numpy as np
 import tyro
 from gymnasium.spaces import flatten
 
-from shipped import load_script
+from _scripts.shipped import load_script
 
 Policy = Callable[[np.ndarray], np.ndarray]
 COLUMNS = dict(observations=np.float32, actions=np.float32, rewards=np.float32, terminals=bool, timeouts=bool)

@@ -20,7 +20,7 @@ import numpy as np
 import tyro
 from tqdm import tqdm
 
-from shipped import ROOT, load_script
+from _scripts.shipped import ROOT, load_script
 
 Player = Callable[[np.ndarray], int]
 NOOP, FIRE, RIGHT, LEFT = range(4)

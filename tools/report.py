@@ -15,16 +15,12 @@ from typing import NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
-import comparison
-import estimates
-import job
-import plots
-import results
-import score_tables
-from comparison import Block, Section
-from manifest import UserError
-from results import Problem, Run
-from score_tables import Table
+from _report import comparison, estimates, plots, results, score_tables
+from _report.comparison import Block, Section
+from _report.results import Problem, Run
+from _report.score_tables import Table
+from _sweep import job
+from _sweep.manifest import UserError
 
 PICTURE_FILE = r"(curves|aggregates|profiles)-\d+\.(png|pdf)"
 
@@ -125,7 +121,9 @@ def compose(root: Path, runs: list[Run], problems: list[Problem], baseline: str 
             chapters[-1].parts.extend(compare(block, len(blocks)))
     parts, notes = [part for chapter in chapters for part in chapter.parts], remarks(runs, problems, blocks, baseline)
     all_tables = [part for part in parts if isinstance(part, Table)]
-    template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
+    template = jinja2.Template(
+        (Path(__file__).parent / "_report/report.html.jinja").read_text("utf-8"), autoescape=True
+    )
     remarked = [f"{score_tables.markdown_text(note)}\n" for note in notes]
     texts = {
         "index.html": template.render(

@@ -24,8 +24,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from made_up import atari_rows, transitions, write_hdf5, write_shard
-from shipped import ROOT
+from _scripts.fake_data import atari_rows, transitions, write_hdf5, write_shard
+from _scripts.shipped import ROOT
 
 
 class Workload(NamedTuple):
@@ -86,17 +86,27 @@ class Bench:
 
     def run(self, *command: Any) -> dict[str, Any]:
         threads = {f"{library}_NUM_THREADS": str(self.options.threads) for library in ("OMP", "OPENBLAS", "MKL")}
-        return json.loads(output(list(command), cwd=self.folder, env=os.environ | threads).splitlines()[-1])
+        return json.loads(
+            output(
+                list(command), cwd=self.folder, env=os.environ | threads | {"PYTHONPATH": str(ROOT / "tools")}
+            ).splitlines()[-1]
+        )
 
     def ours(self, measure: str, work: Workload, window: int, windows: int = 1, *flags: str) -> dict[str, Any]:
-        command = [sys.executable, ROOT / "tools/timed.py", measure, work.warm_up, window, ROOT / work.script]
+        command = [sys.executable, "-m", "_speed.timed", measure, work.warm_up, window, ROOT / work.script]
         steps = work.warm_up + window * windows
         return self.run(*command, *work.flags.split(), "--steps", steps, *self.hardware, *flags)
 
     def compare(self, name: str) -> None:
         work, rivals = WORKLOADS[name], {}
         if work.peer:
-            peer = [peer_python(work.peer, self.options), ROOT / "tools/peers.py", name, work.steps, *self.hardware]
+            peer = [
+                peer_python(work.peer, self.options),
+                ROOT / "tools/_speed/peers.py",
+                name,
+                work.steps,
+                *self.hardware,
+            ]
             rivals[work.peer.partition("==")[0]] = lambda: self.run(*peer)
         if self.options.device != "cpu":
             rivals["eager updates"] = lambda: self.ours("speed", work, work.steps, 1, "--no-cuda-graph")

@@ -19,14 +19,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import job
-import local
-import manifest
-import plan
-import slurm
-import upkeep
-from manifest import Entry, UserError
-from suites import SUITES
+from _sweep import job, local, manifest, plan, slurm, status
+from _sweep.manifest import Entry, UserError
+from _sweep.suites import SUITES
 
 SLURM_ONLY = ("partition", "time", "gpus", "mem", "concurrency", "setup", "sbatch", "array_size", "python")
 
@@ -225,8 +220,8 @@ def sweep(options: argparse.Namespace) -> None:
 def main() -> None:
     words = sys.argv[1:]
     try:
-        if words and words[0] in upkeep.COMMANDS:
-            upkeep.COMMANDS[words[0]](words[1:])
+        if words and words[0] in status.COMMANDS:
+            status.COMMANDS[words[0]](words[1:])
         else:
             sweep(parse(words))
     except BrokenPipeError:  # as with `| head`

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from comparison import Block, Section
-from estimates import Estimate
-from results import Run
+from _report.comparison import Block, Section
+from _report.estimates import Estimate
+from _report.results import Run
 
 TOO_FEW = "too few seeds"
 

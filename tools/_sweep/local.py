@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import job
-from manifest import Entry
+from _sweep import job
+from _sweep.manifest import Entry
 
 CPU_WORKERS = 4  # by default, since each holds a copy of its dataset
 MOST_THREADS = 8  # by default, since matrices of these sizes give more threads little to do

@@ -1,4 +1,4 @@
-"""Tiny tasks for tests. A script reaches one as --env tasks:Name-v0."""
+"""Tiny tasks for tests. A script reaches one as --env toy_tasks:Name-v0."""
 
 import gymnasium as gym
 import numpy as np

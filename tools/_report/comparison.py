@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-import estimates
-from estimates import Estimate
-from results import KINDS, SUCCESS, Kind, Run, group
+from _report import estimates
+from _report.estimates import Estimate
+from _report.results import KINDS, SUCCESS, Kind, Run, group
 
 MOST_BLOCKS = 6  # in a section; a sweep that is half done could have one for each method
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shipped import ROOT
+from _scripts.shipped import ROOT
 
 
 class Suite(NamedTuple):

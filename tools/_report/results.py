@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-import manifest
-from official import is_unofficial
-from shipped import INCIDENTAL
+from _report.checksums import is_unofficial
+from _scripts.shipped import INCIDENTAL
+from _sweep import manifest
 
 FORMAT = 1  # the newest result.json that this reads
 PLACING = {"env", "seed", "run_dir", "dataset", "resume"}  # they say which run it is, not which method

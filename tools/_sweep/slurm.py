@@ -10,9 +10,8 @@ import subprocess
 import uuid
 from pathlib import Path
 
-import job
-import manifest
-from manifest import Queue, UserError
+from _sweep import job, manifest
+from _sweep.manifest import Queue, UserError
 
 DEFAULT_ARRAY_LIMIT = 1001
 

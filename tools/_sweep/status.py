@@ -6,10 +6,8 @@ import sys
 import uuid
 from pathlib import Path
 
-import job
-import manifest
-import slurm
-from manifest import Entry, UserError
+from _sweep import job, manifest, slurm
+from _sweep.manifest import Entry, UserError
 
 SHOWN = 20  # of each state but failed
 

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-import estimates
-from comparison import Block, Section, matches
-from results import Run
+from _report import estimates
+from _report.comparison import Block, Section, matches
+from _report.results import Run
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31", "#7b52ab", "#888888"]
 PANELS = 12  # in one picture of learning curves

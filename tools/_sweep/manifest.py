@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import filelock
 
-import job
+from _sweep import job
 
 FORMAT = 1
 FORGOTTEN = ".forgotten"  # the folder for runs that were taken out of the sweep

@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = [
     "offline/tc_iql_adroit.py",
     "offline/custom_adroit.py",

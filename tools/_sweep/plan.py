@@ -19,13 +19,21 @@ from typing import Any, NamedTuple
 
 import tyro
 
-import made_up
-from manifest import Entry, UserError, by_flag, fingerprint
-from shipped import INCIDENTAL, ROOT, SCRIPTS, load_script
+from _scripts import fake_data
+from _scripts.shipped import INCIDENTAL, ROOT, SCRIPTS, load_script
+from _sweep.manifest import Entry, UserError, by_flag, fingerprint
 
 OWNED = {"env": "--envs", "seed": "--seeds", "run_dir": "--out"}  # a script's flag, and the sweep's option for it
 # tools/check.py chooses these itself, to be quick
-NOT_FOR_CHECK = {*made_up.SMALL, *made_up.ONLINE, *made_up.GOALS, *made_up.ATARI, *INCIDENTAL, "shards", "fraction"}
+NOT_FOR_CHECK = {
+    *fake_data.SMALL,
+    *fake_data.ONLINE,
+    *fake_data.GOALS,
+    *fake_data.ATARI,
+    *INCIDENTAL,
+    "shards",
+    "fraction",
+}
 Grid = dict[str, list[str]]
 
 

@@ -1,0 +1,1 @@
+"""What tools/report.py is made of: reading results, estimates, tables and plots."""

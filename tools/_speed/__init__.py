@@ -1,0 +1,1 @@
+"""What tools/speed.py runs, each in a process of its own."""
