@@ -32,7 +32,7 @@ SCRIPTS = [
 ]
 # Flags that change neither what a run learns nor how it is finally scored. The data counts by its content.
 INCIDENTAL = {"dataset", "device", "threads", "cuda_graph", "subprocesses", "log_every", "run_dir", "resume", "track"}
-INCIDENTAL |= {"eval_every", "eval_episodes"}
+INCIDENTAL |= {"eval_every", "eval_episodes", "eval_workers", "compile", "keep_every"}
 compiled = functools.cache(compile)
 
 
