@@ -14,5 +14,6 @@ WORKDIR /onefile-rl
 COPY requirements.txt .
 RUN pip install --no-cache-dir -r requirements.txt
 COPY . .
+RUN pip install --no-cache-dir --no-deps --editable .
 
 CMD ["python", "offline/tc_iql_adroit.py", "--help"]

@@ -1,0 +1,72 @@
+"""The three maps that D4RL's AntMaze and maze2d share, and what both do with a map."""
+
+from typing import Any
+
+import mujoco
+import numpy as np
+
+MAPS = {
+    "umaze": [
+        "#####",
+        "#...#",
+        "###.#",
+        "#...#",
+        "#####",
+    ],
+    "medium": [
+        "########",
+        "#..##..#",
+        "#..#...#",
+        "##...###",
+        "#..#...#",
+        "#.#..#.#",
+        "#...#..#",
+        "########",
+    ],
+    "large": [
+        "############",
+        "#....#.....#",
+        "#.##.#.#.#.#",
+        "#......#...#",
+        "#.####.###.#",
+        "#..#.#.....#",
+        "##.#.#.#.###",
+        "#..#...#...#",
+        "############",
+    ],
+}
+WALL_COLOUR = (0.7, 0.5, 0.3, 1.0)
+GOAL_COLOUR = (0.9, 0.1, 0.1, 0.7)
+
+
+def walls(size: str) -> np.ndarray:
+    """True at the [row, column] of each wall."""
+    return np.array([list(row) for row in MAPS[size]]) == "#"
+
+
+def compile_model(spec: mujoco.MjSpec, width: int, height: int) -> mujoco.MjModel:
+    """The model, with room to render frames of this size."""
+    model = spec.compile()
+    model.vis.global_.offwidth = max(model.vis.global_.offwidth, width)
+    model.vis.global_.offheight = max(model.vis.global_.offheight, height)
+    return model
+
+
+def overhead_camera(centre: tuple[float, float], side: float) -> dict[str, Any]:
+    """Looks straight down on a square with this centre and side."""
+    return {"lookat": np.array([*centre, 0.0]), "distance": 1.35 * side, "elevation": -90.0, "azimuth": 90.0}
+
+
+def jumps(position: np.ndarray, longest_step: float) -> np.ndarray:
+    """True at each row whose successor is too far away for one step, so that a reset lies between them."""
+    distance = np.linalg.norm(np.diff(position, axis=0), axis=1)
+    return np.append(distance > longest_step, False)
+
+
+def warn_of_another_maze(name: str, wall: np.ndarray, row: np.ndarray, column: np.ndarray) -> None:
+    """Every maze's file has the same columns, so only the positions, given here in cells, tell the mazes apart."""
+    row = np.rint(row).clip(0, wall.shape[0] - 1).astype(int)
+    column = np.rint(column).clip(0, wall.shape[1] - 1).astype(int)
+    share = wall[row, column].mean()
+    if share > 0.02:
+        print(f"warning: {share:.0%} of the data lies in the walls of {name}. Is it from another maze?", flush=True)

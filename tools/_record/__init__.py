@@ -1,0 +1,1 @@
+"""The players that tools/record_d4rl.py records."""
