@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,42 @@ def read_array(file: h5py.File, key: str, width: int) -> np.ndarray:
     return array[:, 0] if width == 1 else array
 
 
+def read_arrays(file: h5py.File, env: Any) -> Dataset:
+    (obs_dim,) = env.observation_space.shape
+    (action_dim,) = env.action_space.shape
+    data: Dataset = {
+        "observations": read_array(file, "observations", obs_dim),
+        "actions": read_array(file, "actions", action_dim),
+        "rewards": read_array(file, "rewards", 1),
+        "terminals": read_array(file, "terminals", 1) != 0,
+    }
+    if "next_observations" in file:
+        data["next_observations"] = read_array(file, "next_observations", obs_dim)
+    for key in ("timeouts", "episode_terminals"):
+        if key in file:
+            data[key] = read_array(file, key, 1) != 0
+    if "metadata/regenerated" in file and file["metadata/regenerated"][()]:
+        data["metadata/regenerated"] = True
+    return data
+
+
+def load(path: Path, env: Any, mend: Callable[[Dataset, h5py.File], None] | None = None) -> Dataset:
+    """A file in D4RL's layout, checked against the task's spaces."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    try:
+        if not h5py.is_hdf5(path):
+            raise ValueError("it is not an HDF5 file; replace it")
+        with h5py.File(path, locking=False) as file:  # cluster file systems often have no locks
+            data = read_arrays(file, env)
+            if mend:
+                mend(data, file)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot use {path}: {error}") from error
+    data["metadata/sha256"] = sha256(path)
+    return data
+
+
 class D4RLTask:
     """D4RL's additions to an environment. A benchmark mixes this in, and irons out its files' quirks in `mend`."""
 
@@ -70,44 +107,13 @@ class D4RLTask:
     ref_min_score: float
     ref_max_score: float
     task_version: int  # raised whenever the task's behaviour changes
-    observation_space: Any
-    action_space: Any
 
     def get_dataset(self, path: str | Path | None = None) -> Dataset:
         """The task's own data, downloaded if need be, or that of `path`: a file, or a folder that holds D4RL's."""
         path = Path(path).expanduser() if path else fetch(self.name)
         if path.is_dir():
             path /= Path(D4RL_FILES[self.name]).name
-        if not path.exists():
-            raise FileNotFoundError(f"{path} does not exist")
-        try:
-            if not h5py.is_hdf5(path):
-                raise ValueError("it is not an HDF5 file; replace it")
-            with h5py.File(path, locking=False) as file:  # cluster file systems often have no locks
-                data = self.read(file)
-                self.mend(data, file)
-        except (OSError, ValueError) as error:
-            raise ValueError(f"cannot use {path}: {error}") from error
-        data["metadata/sha256"] = sha256(path)
-        return data
-
-    def read(self, file: h5py.File) -> Dataset:
-        (obs_dim,) = self.observation_space.shape
-        (action_dim,) = self.action_space.shape
-        data: Dataset = {
-            "observations": read_array(file, "observations", obs_dim),
-            "actions": read_array(file, "actions", action_dim),
-            "rewards": read_array(file, "rewards", 1),
-            "terminals": read_array(file, "terminals", 1) != 0,
-        }
-        if "next_observations" in file:
-            data["next_observations"] = read_array(file, "next_observations", obs_dim)
-        for key in ("timeouts", "episode_terminals"):
-            if key in file:
-                data[key] = read_array(file, key, 1) != 0
-        if "metadata/regenerated" in file and file["metadata/regenerated"][()]:
-            data["metadata/regenerated"] = True
-        return data
+        return load(path, self, self.mend)
 
     def mend(self, data: Dataset, file: h5py.File) -> None:
         """Change `data` in place, where the benchmark's files need it."""

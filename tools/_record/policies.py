@@ -24,7 +24,13 @@ def read_weights(path: Path) -> Weights:
         group = file["metadata/policy"]
         keys: list[str] = []
         group.visit(keys.append)
-        return {key.replace("/", "."): np.array(group[key][()]) for key in keys if isinstance(group[key], h5py.Dataset)}
+        arrays = [key for key in keys if isinstance(group[key], h5py.Dataset)]
+        weights = {key.replace("/", "."): np.array(group[key][()]) for key in arrays}
+        if "infos/action_log_std" in file:
+            # In the Adroit files the stored layer is not what drew the actions. DAPG's deviation is a constant.
+            weights["last_fc_log_std.weight"] = np.zeros_like(weights["last_fc.weight"])
+            weights["last_fc_log_std.bias"] = file["infos/action_log_std"][0]
+        return weights
 
 
 def from_dapg(weights: Weights) -> Weights:
