@@ -23,6 +23,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("D4RL_DATASET_DIR", "MINARI_DATASETS_PATH", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    monkeypatch.setenv("OGBENCH_DATASET_DIR", str(tmp_path / "ogbench_dataset_dir"))
+    monkeypatch.setenv("OGBENCH_URL", "http://127.0.0.1:1")
     monkeypatch.setenv("SLURM_CONF", os.devnull)  # or Slurm's commands would look for a real cluster
     variables = dict(D4RL_URL="http://127.0.0.1:1", HF_HUB_OFFLINE="1", no_proxy="127.0.0.1")
     for name, value in (variables | dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")).items():
