@@ -8,43 +8,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onefile_rl.tasks import catalog
 
-import report
-from _report import comparison, plots, results
+from _report import comparison, naming, plots, results, runs
 from _report.checksums import SHA256
 from _scripts.shipped import ROOT
 from _sweep import job, manifest
 from check import Checker
-from helpers import python, script
-
-
-def make_run(name="iql", env="pen", seed=0, score=50.0, sha256="a" * 64, code="c0de", flags=None, curve=(), **extra):
-    folder = Path("runs", str(len(list(Path("runs").glob("*")))))
-    folder.mkdir(parents=True)
-    args = {"env": env, "seed": seed, "steps": 100, "beta": 3.0, "threads": 1} | (flags or {})
-    result = {"format": 1, "script": name, "env": env, "seed": seed, "steps": args["steps"], "args": args}
-    result |= {"dataset": {"name": env, "sha256": sha256}, "score": score, "success_rate": None, "return_mean": 7.0}
-    (folder / "result.json").write_text(json.dumps(result | extra))
-    (folder / "config.json").write_text(json.dumps({"identity": {"code": code}, "flags": flags or {}}))
-    (folder / "metrics.jsonl").write_text("".join(json.dumps({"step": x, "eval/score": y}) + "\n" for x, y in curve))
-    return folder
+from helpers import script
+from reporting import figures, make_run, table, written
 
 
 def labels(root="runs"):
     return [(run.method, run.task) for run in results.collect(Path(root))[0]]
 
 
-def written(baseline=None):
-    report.write(Path("runs"), baseline, Path("report"))
-    return {path.name: path.read_bytes().decode(errors="ignore") for path in Path("report").iterdir()}
-
-
 def test_every_format_has_the_figures():
     for name, lead in (("bc", 0), ("my_idea", 3)):
         for env, base in (("pen", 1), ("door", 11)):
             for seed in range(3):
-                make_run(name, env, seed, base + 2 * seed + lead, curve=[(50, 0), (100, base)])
-    files = written("offline/bc.py")
+                make_run(name, env, seed, base + 2 * seed + lead, curve=[(50, 0)])
+    files = written("--baseline", "offline/bc.py", draw=True)
     row = r"\| bc +\| 13.0 ± 2.0 \[8.0, 18.0\] n=3 +\| 3.0 ± 2.0 \[-2.0, 8.0\] n=3 +\| 8.0 \[5.7, 10.3\]"
     assert re.search(row, files["scores.md"]) and "too few" not in files["scores.md"]
     assert r"my\_idea & \shortstack[r]{16.0 $\pm$ 2.0 \\ \scriptsize {[}11.0, 21.0{]} n=3}" in files["scores.tex"]
@@ -102,8 +86,8 @@ def test_flags_that_no_label_shows_are_stated_and_success_stays_within_its_bound
 
 def test_a_baseline_is_found_however_its_flags_are_spelt():
     methods = ["iql actor_lr=0.001", "iql actor_lr=0.01", "bc"]
-    assert comparison.matches("iql actor-lr=1e-3", methods) == methods[:1]
-    assert comparison.matches("iql", methods) == methods[:2]
+    assert naming.matches("iql actor-lr=1e-3", methods) == methods[:1]
+    assert naming.matches("iql", methods) == methods[:2]
 
 
 def test_a_preset_is_one_method_across_tasks_and_a_flag_is_another():
@@ -114,19 +98,23 @@ def test_a_preset_is_one_method_across_tasks_and_a_flag_is_another():
         ("iql expectile=preset", "hopper"),
         ("iql expectile=preset", "pen"),
     ]
-    assert [run.curve()[1][-1] == run.score for run in results.collect(Path("runs"))[0]] == [True] * 3
+    assert [run.evaluations.values[-1] == run.score and not run.damage for run in results.collect(Path("runs"))[0]] == [
+        True
+    ] * 3
 
 
 def test_kinds_of_score_stay_apart_and_returns_are_not_averaged():
     make_run(env="pen")
     make_run(env="D4RL/pen/human-v2")
+    make_run(env="scene-play-singletask-v0")
     make_run(env="pong", flags={"eval_max_frames": 100})
+    make_run(env="mine:Task-v0")
     make_run(env="FetchReach-v4", score=None, success_rate=0.5)
     for env in ("Hopper-v5", "Ant-v5"):
         make_run(env=env, score=None)
     sections = comparison.sections(results.collect(Path("runs"))[0])
     assert [(section.kind, len(section.tasks)) for section in sections] == list(
-        zip(results.KINDS, [1, 1, 1, 1, 2], strict=True)
+        zip(runs.KINDS, [1, 1, 1, 1, 1, 1, 2], strict=True)
     )
     assert not sections[-1].blocks(None)[0].iqm and "Average" not in written()["scores.md"]
 
@@ -149,9 +137,12 @@ def test_a_dataset_with_a_d4rl_name_and_another_checksum_is_unofficial():
 
 
 def test_the_checksums_are_the_official_ones(data):
-    rows = csv.DictReader((data / "d4rl-checksums.tsv").read_text().splitlines(), delimiter="\t")
-    official = {row["file"]: row["sha256"] for row in rows}
-    assert {name: official[Path(path).name] for name, path in script().D4RL_FILES.items()} == SHA256
+    official = {}
+    for name in ("d4rl-checksums.tsv", "ant/checksums.tsv"):
+        rows = csv.DictReader((data / name).read_text().splitlines(), delimiter="\t")
+        official |= {row["file"]: row["sha256"] for row in rows}
+    files = script().D4RL_FILES | catalog.D4RL_FILES
+    assert {name: official[Path(path).name] for name, path in files.items() if Path(path).name in official} == SHA256
 
 
 def test_runs_that_are_not_counted_are_listed():
@@ -177,16 +168,179 @@ def test_labels_stay_text():
 
 
 def test_a_curve_is_over_the_same_seeds_at_every_point():
-    make_run(seed=0, curve=[(10, 0), (20, 10), (40, 30)])
-    make_run(seed=1, curve=[(20, 20), (30, 40), (40, 30)])
-    make_run(seed=2, curve=[(40, 1000)])  # it was evaluated only at the end
-    steps, mean, spread = plots.mean_curve(results.collect(Path("runs"))[0])
-    assert (steps.tolist(), mean.tolist()) == ([20, 30, 40], [15, 30, 30])
-    np.testing.assert_allclose(spread, np.array([10, 20, 0]) / 2**0.5)
+    make_run(seed=0, score=30, curve=[(10, 0), (20, 10)], flags={"steps": 40})
+    make_run(seed=1, score=30, curve=[(20, 20), (30, 40)], flags={"steps": 40})
+    make_run(seed=2, score=1000, flags={"steps": 40})  # it was evaluated only at the end
+    band = plots.mean_curve([run.evaluations for run in results.collect(Path("runs"))[0]])
+    assert (band.x.tolist(), band.mean.tolist()) == ([20, 30, 40], [15, 30, 30])
+    np.testing.assert_allclose(band.spread, np.array([10, 20, 0]) / 2**0.5)
 
 
-def test_the_command_names_its_mistakes():
-    assert "no run folders under absent" in python(ROOT / "tools/report.py", "absent").stderr
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--baseline cql", "none of the methods with finished runs: iql"),
+        ("--tune-on 7", "no finished run has that seed. The seeds are: 0"),
+        ("--tune-once", "need --tune-on"),
+        ("--tune-on 0 --more-seeds 0", "other than those of --tune-on"),
+        ("--score best --last 2", "goes with --score last"),
+        ("--name cql CQL", "--name cql is none of the methods and tasks: iql; pen"),
+        ("--order cql", "--order cql is none of"),
+        ("--plot eval/scor", "Did you mean eval/score?"),
+        ("--published mine.csv", "neither a file nor one of: BC, "),
+    ],
+)
+def test_the_command_names_its_mistakes(words, message):
+    with pytest.raises(SystemExit, match="no run folders under runs"):
+        written()
     make_run()
-    failed = python(ROOT / "tools/report.py", "runs", "--baseline", "cql")
-    assert failed.returncode == 1 and "none of the methods with finished runs: iql" in failed.stderr
+    with pytest.raises(SystemExit, match=re.escape(message)):
+        written(*words.split())
+    assert not Path("report").exists()
+
+
+def test_a_run_that_lacks_a_setting_has_its_default():
+    make_run(seed=0)
+    make_run(seed=1, args={"steps": 100, "beta": 3.0, "precision": "float32", "init": None, "compile": False})
+    make_run(seed=2, flags={"compile": True, "eval_workers": 4, "keep_every": 10})
+    make_run(seed=0, flags={"precision": "bfloat16"})
+    assert [method for method, _ in labels()] == ["iql"] * 3 + ["iql precision=bfloat16"]
+
+
+@pytest.mark.parametrize("key", ["init", "pretrained"])
+def test_the_path_of_a_starting_run_splits_no_seeds_unless_it_was_varied(key):
+    def start_from(parent):
+        for env in ("door", "pen"):
+            for seed in range(2):
+                path = f"runs/{parent}/{env}/seed{seed}-0000000{seed}"
+                make_run(env=env, seed=seed, flags={key: path}, identity={"init": path})
+
+    start_from("bc")
+    assert [method for method, _ in labels()] == ["iql"] * 4
+    start_from("cql")
+    expected = [f"iql {key}=runs/{parent}/*/seed*" for parent in ("bc", "cql") for _ in range(4)]
+    assert [method for method, _ in labels()] == expected
+
+
+def test_a_warm_start_is_not_pooled_with_a_cold_one():
+    make_run(seed=0, args={"steps": 100, "init": None})
+    make_run(seed=1, flags={"init": "runs/bc"})
+    assert {method for method, _ in labels()} == {"iql init=None", "iql init=given"}
+
+
+def test_two_versions_of_a_task_stay_apart():
+    for seed, identity in enumerate([{}, {"task_version": 1}, {"task_version": 2}]):
+        make_run(seed=seed, identity=identity)
+    assert [task for _, task in labels()] == ["pen (task version 1)"] * 2 + ["pen (task version 2)"]
+
+
+def test_regenerated_data_is_marked_and_enters_no_average_with_official_data():
+    for env in ("hopper-medium-v2", "walker2d-medium-v2"):
+        make_run(env=env, score=10, sha256=SHA256[env])
+        make_run(env=env, score=90, dataset={"name": env, "sha256": "b" * 64, "regenerated": True})
+    files = written()
+    assert table(files, "D4RL normalised score:")[-1] == ["Locomotion: mean", "10.0"]
+    assert table(files, "on regenerated data")[1] == ["hopper-medium-v2 (regenerated)", "90.0"]
+    rows = csv.DictReader(files["scores.csv"].splitlines())
+    assert {float(row["value"]) for row in rows} == {10, 90}
+
+
+def test_snapshots_and_earlier_results_are_not_runs():
+    for seed in range(2):
+        folder = make_run(seed=seed, curve=[(100, 99)])
+        (folder / "result-1.json").write_text(json.dumps({"score": 99}))
+        (folder / "snapshots/step-5").mkdir(parents=True)
+        for name in ("config.json", "script.py"):
+            shutil.copy(folder / "config.json", folder / "snapshots/step-5" / name)
+    (folder / "result.json").unlink()  # so that the search goes down into this one
+    assert not results.collect(Path("runs"))[1]
+    assert figures(written("--score", "best")) == {("iql", "pen"): 50}
+
+
+@pytest.mark.parametrize(
+    ("words", "score", "title"),
+    [
+        ("", 20, "D4RL normalised score:"),
+        ("--score last", 30, "mean of the last 3 evaluations"),
+        ("--score last --last 2", 15, "mean of the last 2 evaluations"),
+        ("--score best", 60, "best evaluation (chosen with hindsight)"),
+    ],
+)
+def test_each_score_is_worked_out_and_named(words, score, title):
+    make_run(score=20, curve=[(25, 0), (50, 60), (75, 10)])
+    files = written(*words.split())
+    assert figures(files) == {("iql", "pen"): score} and f",{score}.0," in files["runs.csv"]
+    assert all(title in files[name] for name in ("scores.md", "paper.tex", "index.html"))
+
+
+def test_fine_tuning_gives_offline_to_online_and_regret_and_marks_the_switch():
+    for seed, (offline, online, regret) in enumerate([(70, 40, 0.2), (80, 60, 0.4)]):
+        ends = dict(offline_steps=60, offline_score=offline, regret=regret, pretrained=None)
+        make_run("iql_finetune", seed=seed, score=online, curve=[(60, offline)], **ends)
+    make_run("rlpd", score=5, offline_steps=0, offline_score=None, regret=None)
+    files = written()
+    assert table(files)[1] == ["pen", "**75.0 → 50.0** ± 14.1", "5.0"]
+    assert table(files, "Regret") == [["Task", "iql_finetune"], ["pen", "0.30"]]
+    assert figures(files, "offline") == {("iql_finetune", "pen"): 75}
+    assert r"75.0 $\rightarrow$ 50.0" in files["paper.tex"]
+    bands, *rest = files["plots"].curves.call_args.args
+    dashed = [line.get_xdata()[0] for line in plots.curves(bands, *rest).axes[0].lines if line.get_linestyle() == "--"]
+    assert dashed == [60]
+    assert figures(written("--score", "best"))["iql_finetune", "pen"] == 50  # the best of the online part
+
+
+def test_any_metric_is_drawn_against_steps_or_time():
+    for seed, speed in enumerate([10, 2.5]):
+        rows = [{"step": step, "episode/return": value + seed} for step, value in ((20, 1), (20, 3), (40, 6))]
+        make_run(seed=seed, rows=rows, steps_per_second=speed)
+    for against, x, label in (("steps", [20, 40], "Steps"), ("time", [5, 10], "Training time (seconds)")):
+        files = written("--plot", "return", "--against", against)
+        bands, _, *axis_labels = files["plots"].curves.call_args.args
+        band = bands["pen"]["iql"]
+        assert (band.x.tolist(), band.mean.tolist()) == (x, [2.5, 6.5])
+        assert axis_labels == [label, "episode/return"] and "metric-1.png" in files
+    assert "metric-1.png" not in written()
+
+
+def test_the_papers_table():
+    scores = {"hopper-medium-v2": (10, 10.04), "pen-human-v1": (96, 100), "walker2d-medium-v2": (50, 20)}
+    for env, pair in scores.items():
+        for name, score in zip(("bc", "iql"), pair, strict=True):
+            make_run(name, env, 0, score - 1, SHA256[env])
+            make_run(name, env, 1, score + 1, SHA256[env])
+    make_run("cql", "pen-human-v1", score=3, sha256=SHA256["pen-human-v1"])
+    files = written()
+    assert table(files) == [
+        ["Task", "bc", "cql", "iql"],
+        ["hopper-medium-v2", "**10.0** ± 1.4", "-", "**10.0** ± 1.4"],
+        ["walker2d-medium-v2", "**50.0** ± 1.4", "-", "20.0 ± 1.4"],
+        ["Locomotion: mean", "**30.0**", "-", "15.0"],
+        ["pen-human-v1", "96.0 ± 1.4", "3.0", "**100.0** ± 1.4"],
+        ["All tasks: mean", "**52.0**", "-", "43.3"],
+    ]
+    assert r"Locomotion: mean & \textbf{30.0} & -- & 15.0 \\" in files["paper.tex"]
+    assert "Bold is the highest" in files["paper.tex"] and figures(files, "average")["bc", "Locomotion: mean"] == 30
+    assert table(written("--bold-within", 5))[4] == ["pen-human-v1", "**96.0** ± 1.4", "3.0", "**100.0** ± 1.4"]
+
+
+def test_the_users_names_and_order():
+    for env in ("door-human-v1", "pen"):
+        make_run("bc", env)
+        make_run("iql", env)
+        make_run("iql", env, flags={"beta": 10.0})
+    names = ["--name", "iql", "IQL", "--name", "iql beta=1e1", "<β> & 5%", "--name", "door-human-v1", "Door"]
+    files = written(*names, "--order", "iql beta=10", "IQL", "pen", "--baseline", "iql beta=3")
+    heading, *rows = table(files)
+    assert heading == ["Task", r"\<β\> \& 5%", "IQL beta=3", "bc"]
+    assert [row[0] for row in rows[:2]] == ["pen", "Door (unofficial)"]
+    assert r"\textless{}$\beta$\textgreater{} \& 5\%" in files["paper.tex"] and "<β>" not in files["index.html"]
+    assert ("bc", "all 2 tasks") in figures(files, "p_beats IQL beta=3")
+    with pytest.raises(SystemExit, match="would call both bc and iql beta=3 X"):
+        written("--name", "bc", "X", "--name", "iql beta=3", "X")
+
+
+def test_a_latex_table_that_is_too_large_for_a_page_is_split_and_loses_nothing():
+    for k in range(50):
+        make_run(f"m{k % 13}", f"t{k}", score=100 + k)
+    text = written()["paper.tex"]
+    assert text.count(r"\begin{table}") == 4 and all(text.count(f" {100 + k}.0 ") == 1 for k in range(50))

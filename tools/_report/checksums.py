@@ -1,5 +1,7 @@
 """The SHA-256 of each official D4RL file, as TensorFlow Datasets records it."""
 
+from _scripts.shipped import ROOT, load_script
+
 SHA256 = {
     "door-cloned-v1": "1f6a60ecc4d2a2e5c02f41dd3412be61bb265a33dcf120ceee9e9682d4fe4d48",
     "door-expert-v1": "66df4cd4e0a1e0b72ea72653ce088e29ecbfa99bac3cd2b52e64092e9a0aaab4",
@@ -32,9 +34,14 @@ SHA256 = {
     "walker2d-medium-replay-v2": "e75de96a4f77acf7d4e0d6fdf0d7ccb177c26c44bb4388e4fd99f543ccfa18db",
     "walker2d-random-v2": "4e863bb6090cf4a461548bd470564b32f1ae5b32ef3085f816b2ede7f092e7fa",
 }
+SHA256 |= load_script(ROOT / "tasks/catalog.py").SHA256  # by path, so a checkout need not be installed
 
 
 def is_unofficial(env: str, file_name: str, sha256: str) -> bool:
     """Whether the task or the file goes by a D4RL name, and the data is not what D4RL published under it."""
     names = (env, file_name.removesuffix(".hdf5").replace("_", "-"))
     return any(SHA256.get(name, sha256) != sha256 for name in names)
+
+
+def official_name(sha256: str) -> str | None:
+    return next((name for name, official in SHA256.items() if official == sha256), None)

@@ -2,21 +2,32 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from _report import estimates
 from _report.estimates import Estimate
-from _report.results import KINDS, SUCCESS, Kind, Run, group
+from _report.naming import matches
+from _report.runs import KINDS, SUCCESS, Run, group
 
 MOST_BLOCKS = 6  # in a section; a sweep that is half done could have one for each method
 
 
 class Section:
-    def __init__(self, kind: Kind, runs: list[Run]) -> None:
-        self.kind, self.cells = kind, group(runs, lambda run: (run.method, run.task))
-        self.methods, self.tasks = list(dict.fromkeys(run.method for run in runs)), sorted({run.task for run in runs})
+    def __init__(self, runs: list[Run], scoring: str = "") -> None:
+        self.runs, self.kind = runs, runs[0].kind
+        self.title = self.kind.title + (" on regenerated data" if runs[0].regenerated else "") + scoring
+        self.cells = group(runs, lambda run: (run.method, run.task))
+        self.methods = list(dict.fromkeys(run.method for run in runs))
+        self.tasks = [task for _, task in sorted({(run.task_rank, run.task) for run in runs})]
+
+    def runs_on(self, task: str) -> list[Run]:
+        return [run for method in self.methods for run in self.cells.get((method, task), [])]
+
+    def figure(self, method: str, tasks: list[str], name: str) -> float | None:
+        """The mean over seeds and then tasks of `offline` or `regret`, if every run has one."""
+        values = [[getattr(run, name) for run in self.cells[method, task]] for task in tasks]
+        return None if any(None in each for each in values) else float(np.mean([np.mean(each) for each in values]))
 
     def scores(self, method: str, tasks: list[str]) -> list[np.ndarray]:
         return [np.array([run.score for run in self.cells[method, task]]) for task in tasks]
@@ -71,27 +82,7 @@ class Block:
         return {method: estimates.improvement(self.scores(method), theirs) for method in others}
 
 
-def words_of(label: str) -> set[str | tuple[str, float | str]]:
-    """So that `actor-lr=1e-3` is `actor_lr=0.001`."""
-
-    def read(word: str) -> str | tuple[str, float | str]:
-        flag, equals, value = word.partition("=")
-        try:
-            return (flag.replace("-", "_"), float(value)) if equals else word
-        except ValueError:
-            return flag.replace("-", "_"), value.lower()
-
-    return set(map(read, label.replace("@", " ").split()))
-
-
-def matches(baseline: str | None, methods: list[str]) -> list[str]:
-    """The method with that label, or else all whose label has its words. A script may be named by its file."""
-    if not baseline or baseline in methods:
-        return [baseline] if baseline else []
-    wanted = words_of(Path(baseline).stem if baseline.endswith(".py") else baseline)
-    return [method for method in methods if wanted <= words_of(method)]
-
-
-def sections(runs: list[Run]) -> list[Section]:
-    by_kind = group(runs, lambda run: run.kind)
-    return [Section(kind, by_kind[kind]) for kind in KINDS if kind in by_kind]
+def sections(runs: list[Run], scoring: str = "") -> list[Section]:
+    """Regenerated data has sections of its own, so that no average mixes it with official data."""
+    parts = group(runs, lambda run: (KINDS.index(run.kind), run.regenerated))
+    return [Section(parts[key], scoring) for key in sorted(parts)]

@@ -5,7 +5,8 @@ import math
 import textwrap
 import warnings
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -14,13 +15,28 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from _report import estimates
-from _report.comparison import Block, Section, matches
-from _report.results import Run
+from _report.comparison import Block, Section
+from _report.metrics import Curve
+from _report.naming import matches
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31", "#7b52ab", "#888888"]
-PANELS = 12  # in one picture of learning curves
+COLOURS += ["#9c1131", "#9acd32"]
+PANELS = 12  # in one picture
+MOST_POINTS = 300  # of a curve
 matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9, "axes.titlesize": 9, "pdf.fonttype": 42})
 matplotlib.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.3})
+
+
+class Band(NamedTuple):
+    """One method's curve on one task."""
+
+    x: np.ndarray
+    mean: np.ndarray
+    spread: np.ndarray
+    switch: float = 0  # from offline to online
+
+
+Scatter = dict[str, list[np.ndarray]]  # for each value of a setting, the seeds' scores with each choice of the others
 
 
 def palette(section: Section, tasks: list[str], methods: list[str], baseline: str | None) -> dict[str, str]:
@@ -39,36 +55,80 @@ def palette(section: Section, tasks: list[str], methods: list[str], baseline: st
 
 def add_legend(figure: Figure, colours: dict[str, str]) -> None:
     labels = [textwrap.fill(method, 45) for method in colours]
-    columns = max(1, int(figure.get_figwidth() / (0.6 + 0.075 * min(45, max(map(len, labels))))))
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.08 * min(45, max(map(len, labels))))))
     lines = [Line2D([], [], color=colour, linewidth=2) for colour in colours.values()]
     figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)
-    figure.set_figheight(figure.get_figheight() + 0.22 * math.ceil(len(labels) / columns))
+    tallest = 1 + max(label.count("\n") for label in labels)
+    figure.set_figheight(figure.get_figheight() + 0.22 * tallest * math.ceil(len(labels) / columns))
 
 
-def mean_curve(runs: list[Run]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Steps, mean and standard deviation. Every point is over the same seeds, interpolated where their steps differ:
-    those that were evaluated during training, if any were."""
-    curves = [run.curve() for run in runs]
-    curves = [(x, y) for x, y in curves if len(x) > 1] or curves
-    steps = np.unique(np.concatenate([x for x, _ in curves]))
-    steps = steps[steps >= min(max(x[0] for x, _ in curves), steps[-1])]
-    scores = np.array([np.interp(steps, x, y) for x, y in curves])
-    return steps, scores.mean(0), scores.std(0, ddof=min(1, len(curves) - 1))
+def mean_curve(curves: list[Curve]) -> Band:
+    """Every point is over the same seeds, interpolated where their steps differ: those with more than a final point,
+    if any have. A long curve, such as that of every episode's return, is averaged over neighbouring points."""
+    curves = [curve for curve in curves if len(curve.steps) > 1] or curves
+    steps = np.unique(np.concatenate([curve.steps for curve in curves]))
+    steps = steps[steps >= max(curve.steps[0] for curve in curves)]
+    values = np.array([np.interp(steps, *curve) for curve in curves])
+    if len(steps) > MOST_POINTS:
+        starts = np.linspace(0, len(steps), MOST_POINTS, endpoint=False).astype(int)
+        sizes = np.diff(starts, append=len(steps))
+        steps = np.add.reduceat(steps, starts) / sizes
+        values = np.add.reduceat(values, starts, axis=1) / sizes
+    return Band(steps, values.mean(0), values.std(0, ddof=min(1, len(curves) - 1)))
 
 
-def learning_curves(section: Section, tasks: list[str], colours: dict[str, str]) -> Figure:
+def grid(count: int) -> Figure:
+    rows = math.ceil(count / 3)
+    return Figure(figsize=(max(6.5, 3.3 * min(3, count)), 3.2 if rows == 1 else 2.4 * rows), layout="constrained")
+
+
+def panels(figure: Figure, tasks: list[str], xlabel: str, ylabel: str) -> Iterator[Any]:
     columns = min(3, len(tasks))
-    rows = math.ceil(len(tasks) / columns)
-    figure = Figure(figsize=(max(6.5, 3.3 * columns), 3.2 if rows == 1 else 2.4 * rows), layout="constrained")
     for k, task in enumerate(tasks):
-        axes = figure.add_subplot(rows, columns, k + 1, title=textwrap.fill(task, 45), xlabel="Steps")
-        for method, colour in (pair for pair in colours.items() if (pair[0], task) in section.cells):
-            steps, mean, spread = mean_curve(section.cells[method, task])
-            axes.plot(steps, mean, color=colour, marker="o", markersize=4, markevery=[-1])
-            axes.fill_between(steps, mean - spread, mean + spread, color=colour, alpha=0.13, linewidth=0)
+        axes = figure.add_subplot(math.ceil(len(tasks) / columns), columns, k + 1, xlabel=xlabel)
+        axes.set_title(textwrap.fill(task, 36), y=1)  # with a position, it need not be searched for at every draw
+        axes.set_ylabel("" if k % columns else textwrap.fill(ylabel, 30))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        yield axes
+
+
+def curves(bands: dict[str, dict[str, Band]], colours: dict[str, str], xlabel: str, ylabel: str) -> Figure:
+    """`bands` are by task, then method."""
+    figure = grid(len(bands))
+    for axes, own in zip(panels(figure, list(bands), xlabel, ylabel), bands.values(), strict=True):
+        for method, (x, mean, spread, switch) in own.items():
+            colour = colours[method]
+            axes.plot(x, mean, color=colour, marker="o", markersize=4, markevery=[-1])
+            axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.13, linewidth=0)
+            if switch:
+                axes.axvline(switch, color=colour, linestyle="--", linewidth=1)
+        for artist in axes.lines + axes.collections:
+            artist.set_in_layout(False)  # they are clipped to the axes, and measuring them is slow
         axes.set_xlim(left=0)
-        axes.xaxis.set(major_locator=MaxNLocator(5), major_formatter=EngFormatter(sep=""))
-        axes.set_ylabel("" if k % columns else section.kind.title)
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        if xlabel == "Steps":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    add_legend(figure, colours)
+    return figure
+
+
+def sensitivity(
+    scatters: dict[str, dict[str, Scatter]], values: list[str], colours: dict[str, str], xlabel: str, ylabel: str
+) -> Figure:
+    """`scatters` are by task, then method. Even spacing suits a geometric grid and words alike."""
+    figure = grid(len(scatters))
+    ticks = [textwrap.fill(value, 20) for value in values]
+    crowded = len(values) * (2 + max(map(len, values))) > 36
+    for axes, own in zip(panels(figure, list(scatters), xlabel, ylabel), scatters.values(), strict=True):
+        for method, scatter in own.items():
+            x = [k for k, value in enumerate(values) if value in scatter]
+            settings = [scatter[values[k]] for k in x]
+            means = [np.mean([scores.mean() for scores in same]) for same in settings]
+            axes.plot(x, means, color=colours[method], marker="o", markersize=4)
+            dots = [(k, score) for k, same in zip(x, settings, strict=True) for score in np.concatenate(same)]
+            axes.plot(*np.transpose(dots), ".", color=colours[method], alpha=0.3, markersize=4)
+        axes.set_xticks(range(len(values)), ticks, rotation=90 if crowded else 0)
+        axes.set_xlim(-0.5, len(values) - 0.5)
     add_legend(figure, colours)
     return figure
 
@@ -84,12 +144,12 @@ def draw_estimates(axes: Any, found: dict[str, estimates.Estimate], colours: dic
 
 
 def aggregates(block: Block, colours: dict[str, str]) -> Figure:
-    panels = {f"IQM of {block.section.kind.title}": block.iqm, f"P(beats {block.baseline})": block.improvement}
-    panels = {title: found for title, found in panels.items() if found}
-    figure = Figure(figsize=(3.2 + 3.3 * len(panels), 0.9 + 0.32 * len(colours)), layout="constrained")
-    for axes, (title, found) in zip(
-        figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels.items(), strict=True
-    ):
+    shown = {f"IQM of {block.section.title}": block.iqm, f"P(beats {block.baseline})": block.improvement}
+    shown = {title: found for title, found in shown.items() if found}
+    tallest = max(2, *(len(textwrap.wrap(method, 40)) for method in colours))
+    figure = Figure(figsize=(3.2 + 3.3 * len(shown), 1 + 0.16 * tallest * len(colours)), layout="constrained")
+    row = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+    for axes, (title, found) in zip(row, shown.items(), strict=True):
         draw_estimates(axes, found, colours)
         axes.set_xlabel(textwrap.fill(title, 45))
         if found is block.improvement:
@@ -103,7 +163,7 @@ def profiles(block: Block, colours: dict[str, str]) -> Figure:
     scores = np.concatenate([each for method in colours for each in block.scores(method)])
     margin = 0.05 * (np.ptp(scores) or 1)
     thresholds = np.linspace(scores.min() - margin, scores.max() + margin, 150)
-    axes = figure.add_subplot(xlabel=f"{block.section.kind.title}, τ", ylabel="Share of runs above τ")
+    axes = figure.add_subplot(xlabel=textwrap.fill(f"{block.section.title}, τ", 80), ylabel="Share of runs above τ")
     for method, colour in colours.items():
         share, band = estimates.profile(block.scores(method), thresholds)
         axes.step(thresholds, share, where="mid", color=colour)
@@ -117,7 +177,8 @@ def render(figure: Figure) -> dict[str, bytes]:
     """A PNG for the page, and a PDF for a paper."""
     png, pdf = io.BytesIO(), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # about characters in a label that the font lacks
+        figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+        figure.set_layout_engine(None)  # or each save would work it out again, which is most of the time
         figure.savefig(png, format="png", dpi=130)
-        figure.set_layout_engine("none")  # working it out is most of the time
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
