@@ -84,10 +84,10 @@ class SingleTask(gym.Wrapper):
     scored_by_success = True
     task_version = 1
 
-    def __init__(self, env: gym.Env, name: str, render_mode: str | None) -> None:
+    def __init__(self, env: Any, name: str, render_mode: str | None) -> None:
         super().__init__(env)
         self.name = name
-        self.core: Any = env.unwrapped
+        self.core = env.unwrapped
         self.core.render_mode = render_mode
         self.is_maze = hasattr(self.core, "maze_map")
         self.rng = np.random.default_rng()
@@ -158,23 +158,23 @@ class SingleTask(gym.Wrapper):
         """OGBench's loader trusts its file, and would label another task's without complaint."""
         if not zipfile.is_zipfile(path):
             raise ValueError("it is neither a whole .npz file nor an HDF5 file; replace it")
-        spaces: Any = self
         shapes = {
             "terminals": (),
-            "observations": spaces.observation_space.shape,
-            "actions": spaces.action_space.shape,
+            "observations": self.observation_space.shape or (),
+            "actions": self.action_space.shape or (),
             "qpos": (self.core.model.nq,),
         }
         if self.name.startswith(("scene", "puzzle")):
             shapes["button_states"] = (self.core._num_buttons,)
         with np.load(path) as file:
-            for key, shape in shapes.items():
+            for key in shapes:
                 if key not in file:
                     raise ValueError(f"it has no array named '{key}' (it holds: {', '.join(file.files[:10])})")
+            terminals = file["terminals"]
+            for key, shape in shapes.items():
                 array = file[key]
-                if key == "terminals":
-                    terminals = array
-                if array.shape != (needed := (terminals.size, *shape)):
+                needed = (terminals.size, *shape)
+                if array.shape != needed:
                     raise ValueError(f"'{key}' has shape {array.shape} where {self.name} needs {needed}")
                 if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
                     raise ValueError(f"'{key}' holds something other than finite numbers; repair it")

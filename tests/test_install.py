@@ -15,6 +15,20 @@ import pytest
 from _scripts.shipped import ROOT, SCRIPTS
 from helpers import python
 
+PLAY_EACH_BENCHMARK = """
+import importlib.util
+from onefile_rl import tasks
+
+names = ["antmaze-umaze-v2", "ant-medium-v2", "maze2d-umaze-v1", "kitchen-complete-v0"]
+if importlib.util.find_spec("ogbench"):
+    names.append("pointmaze-medium-navigate-singletask-v0")
+for name in names:
+    env = tasks.make(name)
+    env.reset(seed=0)
+    assert env.step(env.action_space.sample())[0] in env.observation_space
+print(tasks.__file__)
+"""
+
 
 def shell(*words):
     process = subprocess.run(list(map(str, words)), capture_output=True, text=True)
@@ -36,7 +50,11 @@ def test_an_installed_package_trains(tmp_path, route):
         package = f"git+file://{source}"
     venv.create("env")
     (site,) = Path("env").glob("lib/python*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    Path("borrowed").mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "onefile_rl" not in entry.name:  # the checkout's own install, which pip would take for the package
+            Path("borrowed", entry.name).symlink_to(entry)
+    (site / "borrowed.pth").write_text(str(tmp_path / "borrowed"))
     shell("env/bin/python", "-m", "pip", "install", "--no-index", "--no-build-isolation", package)
     shutil.rmtree(source)
 
@@ -45,7 +63,15 @@ def test_an_installed_package_trains(tmp_path, route):
     settings += ["--final-eval-episodes", 1, "--run-dir", "run", "--device", "cpu"]
     trained = shell("env/bin/python", "-m", "onefile_rl.offline.tc_iql_adroit", *settings)
     assert "final: score" in trained
+    assert Path(shell("env/bin/python", "-c", PLAY_EACH_BENCHMARK).strip()).is_relative_to(tmp_path / site)
     if route == "wheel":
+        recording = ["--env", "maze2d-umaze-v1", "--rows", 100, "--out", "maze.hdf5"]
+        assert "100 rows" in shell("env/bin/python", "-m", "onefile_rl.tools.record_d4rl", *recording)
         assert shell("env/bin/python", "-m", "onefile_rl.tools.play", "run").strip() in trained
         sweep = ["--suite", "smoke", "--scripts", "bc", "--seeds", 0, "--threads", 1, "--", "--steps", 5]
         assert "1 finished runs" in shell("env/bin/python", "-m", "onefile_rl.tools.sweep", *sweep)
+
+
+def test_the_checkouts_tasks_are_found_from_any_folder():
+    found = python("-c", "from onefile_rl import tasks; print(tasks.__file__)")
+    assert found.stdout.strip() == str(ROOT / "tasks/__init__.py"), f"run `make install`\n{found.stderr}"

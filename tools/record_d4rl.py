@@ -75,7 +75,7 @@ def play_policy(env: Any, policy: StoredPolicy, noise: float, seed: int, keep_ne
     rng = np.random.default_rng([seed, 1])
     obs, _ = env.reset(seed=seed)
     while True:
-        action = policy.act(obs, noise * rng.standard_normal(policy.action_dim)).astype(np.float32)
+        action = policy.act(obs, rng.normal(0, noise, (policy.action_dim,))).astype(np.float32)
         next_obs, reward, terminated, truncated, _ = env.step(action)
         row = {
             "observations": obs,

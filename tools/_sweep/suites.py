@@ -29,6 +29,26 @@ SUITES = {
             for kind in ("medium", "medium-replay", "medium-expert")
         ],
     ),
+    "ant": Suite(BASELINES, [f"ant-{kind}-v2" for kind in ("medium", "medium-replay", "medium-expert")]),
+    "antmaze": Suite(
+        BASELINES,
+        [
+            f"antmaze-{kind}-v2"
+            for kind in ("umaze", "umaze-diverse", "medium-play", "medium-diverse", "large-play", "large-diverse")
+        ],
+    ),
+    "maze2d": Suite(BASELINES, [f"maze2d-{size}-v1" for size in ("umaze", "medium", "large")]),
+    "kitchen": Suite(BASELINES, [f"kitchen-{kind}-v0" for kind in ("complete", "partial", "mixed")]),
+    "ogbench": Suite(  # the default task of each state-based set in the FQL paper
+        BASELINES,
+        [
+            *(f"antmaze-{size}-navigate-singletask-v0" for size in ("large", "giant")),
+            *(f"humanoidmaze-{size}-navigate-singletask-v0" for size in ("medium", "large")),
+            "antsoccer-arena-navigate-singletask-v0",
+            *(f"{world}-play-singletask-v0" for world in ("cube-single", "cube-double", "scene")),
+            *(f"puzzle-{size}-play-singletask-v0" for size in ("3x3", "4x4")),
+        ],
+    ),
     "online": Suite(
         [f"{method}_continuous" for method in ("ppo", "awcpo", "awcpo_entropy", "rpo", "atrpo_en")],
         ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"],
