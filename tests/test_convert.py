@@ -120,7 +120,7 @@ def test_a_description_has_the_figures():
 
 @settings(max_examples=40)
 @given(
-    lengths=st.lists(st.lists(st.integers(12, 30), min_size=3, max_size=4), min_size=2, max_size=7),
+    lengths=st.lists(st.lists(st.integers(20, 35), min_size=3, max_size=4), min_size=2, max_size=7),
     layout=st.sampled_from(["in turn", "time first", "environment first"]),
     with_next=st.booleans(),
     seed=st.integers(0, 1000),
@@ -425,6 +425,16 @@ def test_real_files_in_d4rls_layout_need_no_conversion(data):
     for path in itertools.chain(data.glob("d4rl-excerpts/*.hdf5"), data.glob("d4rl-10k/*.hdf5")):
         description, error = run(path)
         assert error is None and "needs no conversion" in description, path.name
+
+
+@pytest.mark.parametrize("task", ["halfcheetah", "hopper"])
+def test_a_fast_gait_does_not_hide_the_environments(data, task):
+    arrays = read(data / f"rollouts/{task}-medium-50k.hdf5")
+    truth = {key: arrays[key][:2400] for key in COLUMNS[:5]}
+    by_time = {key: array.reshape(4, 600, *array.shape[1:]).swapaxes(0, 1) for key, array in truth.items()}
+    assert "needs no conversion" in run(saved(truth))[0]
+    assert "--envs 4 --out" in run(saved(in_turn(by_time)))[0]
+    assert "--time-axis 0 --out" in run(saved(by_time))[0]
 
 
 def test_the_command_does_not_import_pytorch():

@@ -1,9 +1,11 @@
 """Evidence on which row follows which."""
 
+import math
+
 import numpy as np
 
 SAMPLE = 500  # rows
-MOST_DIMENSIONS = 64
+MOST_DIMENSIONS = 32
 
 
 def flat(array: np.ndarray) -> np.ndarray:
@@ -29,23 +31,40 @@ def spread_over(rows: int) -> np.ndarray:
 
 
 class Ruler:
-    """Squared distances between observations, on a scale where two unrelated ones are about 2 apart."""
+    """Some of an array's varying columns, in units of their spread."""
 
-    def __init__(self, obs: np.ndarray) -> None:
-        self.obs = flat(obs)
-        std = self.obs[spread_over(len(obs))].astype(np.float64).std(0)
-        varying = np.flatnonzero(std > 0)
-        self.columns = varying[:: len(varying) // MOST_DIMENSIONS + 1]
-        self.std = std[self.columns]
+    def __init__(self, array: np.ndarray, most: int = MOST_DIMENSIONS) -> None:
+        self.array = flat(array)
+        sample = self.array[spread_over(len(array))].astype(np.float64)
+        varying = np.flatnonzero(sample.std(0) > 0)
+        self.columns = varying[:: max(1, math.ceil(len(varying) / most))]
+        self.mean, self.std = sample.mean(0)[self.columns], sample.std(0)[self.columns]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        scaled = (self.array[np.ix_(rows, self.columns)] - self.mean) / self.std
+        return np.nan_to_num(scaled, posinf=0, neginf=0)  # such values are refused later, by row
 
     def typical(self, rows: np.ndarray, lag: int | np.ndarray) -> float:
-        """The median distance from these rows to those `lag` later. Resets do not move a median."""
+        """The median squared distance from these rows to those `lag` later. Resets do not move a median."""
         if not len(rows) or not len(self.columns):
             return 0.0
-        start = self.obs[np.ix_(rows, self.columns)].astype(np.float64)
-        steps = (self.obs[np.ix_(rows + lag, self.columns)] - start) / self.std
-        return float(np.median(np.square(steps).mean(1)))
+        return float(np.median(np.square(self[rows + lag] - self[rows]).mean(1)))
 
-    def drifts(self, rows: np.ndarray, lag: int) -> bool:
-        """Along a trajectory, two steps lead further than one. Across environments they do not."""
-        return self.typical(rows, 2 * lag) > 1.4 * self.typical(rows, lag)
+
+class Forecast:
+    """How well some rows' observations and actions predict later observations, by least squares. The row that really
+    follows is predicted best, even in a gait so fast that it lies far away."""
+
+    def __init__(self, obs: np.ndarray, actions: np.ndarray, rows: np.ndarray) -> None:
+        most = min(MOST_DIMENSIONS, max(1, len(rows) // 10))  # more inputs would fit anything
+        self.obs, self.rows = Ruler(obs, most), rows
+        inputs = np.column_stack([self.obs[rows], Ruler(actions, most)[rows], np.ones(len(rows))])
+        self.basis = np.linalg.qr(inputs)[0]
+
+    def error(self, lag: int) -> float:
+        """A geometric mean over the dimensions, so that the noisy ones do not drown the others."""
+        later = self.obs[self.rows + lag]
+        if not later.size:
+            return 1.0
+        missed = later - self.basis @ (self.basis.T @ later)
+        return float(np.exp(np.log(np.median(np.square(missed), 0) + 1e-5).mean()))

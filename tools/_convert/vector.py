@@ -3,12 +3,12 @@
 import numpy as np
 
 from _convert.columns import FLAGS
-from _convert.continuity import Ruler, same_rows, spread_over
+from _convert.continuity import Forecast, Ruler, same_rows, spread_over
 from _convert.job import DataError, Job, Table
 from _convert.sources import Arrays
 
 MOST_ENVS = 4096  # that are looked for; --envs takes any number
-LEAST_ROWS = 64  # from which distances alone can show that rows are interleaved
+LEAST_ROWS = 64  # from which observations alone can show that rows are interleaved
 
 
 def flagged_ends(table: Table) -> np.ndarray:
@@ -33,13 +33,15 @@ def count_envs(table: Table) -> int:
                 return lag
         return 1
 
-    ruler = Ruler(obs)
-    is_smooth = ruler.drifts(rows, 1) and ruler.typical(rows, 1) < 0.05
-    if len(obs) < LEAST_ROWS or is_smooth:
+    if len(obs) < LEAST_ROWS:
         return 1
-    distances = np.array([ruler.typical(rows, lag) for lag in range(1, most + 1)])
-    lag = 1 + int(distances.argmin())
-    stands_out = distances.min() < min(0.5 * distances[0], 0.25 * np.median(distances))
+    forecast = Forecast(obs, table["actions"], rows)
+    near = [forecast.error(lag) for lag in range(1, 9)]
+    if near[0] == min(near) and near[0] < 0.3 * min(near[3:]):  # plainly in order, which spares the search
+        return 1
+    errors = np.array([forecast.error(lag) for lag in range(1, most + 1)])
+    lag = 1 + int(errors.argmin())
+    stands_out = errors.min() < min(0.5 * errors[0], 0.25 * np.median(errors))
     # Episodes of one length that resemble each other also repeat, but then so do their ends
     ends_repeat = (ends[:-lag] & ends[lag:]).sum() > ends[:-lag].sum() / 2
     return lag if stands_out and not ends_repeat else 1
@@ -52,20 +54,22 @@ def find_time_axis(table: Table) -> int:
         return int(obs.shape[0] == shape[0])
     if min(shape) == 1:
         return int(shape[0] == 1)
-    rows = obs.reshape(shape[0] * shape[1], -1)
-    ruler = Ruler(rows)
-    sample = spread_over(len(rows))
+    rows = {name: array.reshape(shape[0] * shape[1], -1) for name, array in table.items()}
+    sample = spread_over(shape[0] * shape[1])
+    position = np.unravel_index(sample, shape)
     lags = (shape[1], 1)  # rows to the neighbour along each axis
-    room = [size - 1 - position for size, position in zip(shape, np.unravel_index(sample, shape), strict=True)]
-    gaps = [ruler.typical(sample[room[axis] >= 1], lags[axis]) for axis in (0, 1)]
     in_time = []
     for axis, lag in enumerate(lags):
         if "next_observations" in table:
-            chosen = sample[room[axis] >= 1]
-            following = table["next_observations"].reshape(len(rows), -1)[chosen]
-            in_time.append(same_rows(following, rows[chosen + lag]).mean() > 0.6)
+            chosen = sample[position[axis] < shape[axis] - 1]
+            follows = same_rows(rows["next_observations"][chosen], rows["observations"][chosen + lag])
+            in_time.append(follows.mean() > 0.6)
         else:
-            in_time.append(gaps[axis] < gaps[1 - axis] and ruler.drifts(sample[room[axis] >= 2], lag))
+            chosen = sample[(position[axis] < shape[axis] - 2) & (position[1 - axis] < shape[1 - axis] - 1)]
+            forecast = Forecast(rows["observations"], rows["actions"], chosen)
+            # In time, one step is easier to predict than two, and than the next environment
+            error = forecast.error(lag)
+            in_time.append(error < 0.8 * forecast.error(2 * lag) and error < 0.5 * forecast.error(lags[1 - axis]))
     if in_time[0] == in_time[1]:
         raise DataError(
             f"its arrays start with axes of {shape[0]} and {shape[1]}, and the data does not show which is time. "
