@@ -2,7 +2,8 @@
 
     python tools/check.py my_idea.py [the script's own flags]
 
-Flags reach the script, so that a term which is off by default can be checked too.
+Flags reach the script, so that a term which is off by default can be checked too. A line that starts with
+"slow" is no fault: it names what keeps the update from being compiled or replayed as a CUDA graph.
 """
 
 import argparse
@@ -19,12 +20,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tyro
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from _check import graph_replay
+from _scripts.blocks import family
+from _scripts.episodes import evaluation_env, play_episode
 from _scripts.fake_data import small_settings
 from _scripts.shipped import load_script
 
@@ -33,10 +37,15 @@ class Failure(Exception):
     """The script lacks a property."""
 
 
+class Slow(Exception):
+    """The script is right, but runs eagerly."""
+
+
 def outcome(folder: Path) -> dict[str, Any]:
     """All that a finished run computed, by name."""
     checkpoint = torch.load(folder / "checkpoint.pt", weights_only=True)
     state = {key: checkpoint[key] for key in ("agent", "optimizers", "step")}
+    state["python"] = {name: checkpoint["python"][name] for name in checkpoint.get("changed", [])}
     values = {keystr(path): value for path, value in tree_leaves_with_path(state)}
     values["metrics.jsonl"] = (folder / "metrics.jsonl").read_text()
     values["the final returns"] = json.loads((folder / "result.json").read_text())["returns"]
@@ -61,11 +70,12 @@ class Checker:
     script: Any  # the module, Run and first weights of the baseline
     run: Any
     initial: list[torch.Tensor]
-    graphed: Any  # of the replayed run
+    graphed: Any = None  # of the replayed run
 
     def __init__(self, path: Path, folder: Path, **settings: Any) -> None:
-        self.path, self.folder = path, folder
-        self.settings = small_settings(load_script(path), folder, settings.get("env")) | settings
+        script = load_script(path)
+        self.path, self.folder, self.family = path, folder, family(script)
+        self.settings = small_settings(script, folder, settings.get("env")) | settings
 
     def train(self, name: str, patch: Callable[[Any], None] = lambda script: None, **settings: Any) -> Path:
         script = load_script(self.path)
@@ -89,7 +99,7 @@ class Checker:
 
     def uninterrupted(self, step: int) -> dict[str, Any]:
         """What a run resumed at `step` must equal. An online one loses the episodes in progress, and nothing else."""
-        if "rollout_steps" not in self.settings:
+        if self.family != "online":
             return self.baseline
 
         def new_episodes(script: Any) -> None:
@@ -104,13 +114,12 @@ class Checker:
         return outcome(self.train(f"restarted-{step}", new_episodes))
 
     def reaches_real_updates(self) -> None:
-        if not any("optimizers" in name for name in self.baseline):
-            raise Failure("no optimiser took a step")
+        _ = self.baseline
         if all(map(torch.equal, self.initial, self.run.agent.parameters())):
-            raise Failure("no weight changed")
+            raise Failure("no weight changed: no optimiser took a step")
 
     def one_seed_gives_one_result(self) -> None:
-        expect(self.train("again"), self.baseline, "Draw random numbers from PyTorch: the run seeds nothing else.")
+        expect(self.train("again"), self.baseline, "Give each random generator a seed from --seed.")
 
     def resuming_equals_no_interruption(self) -> None:
         def interrupt(script: Any) -> None:
@@ -125,7 +134,7 @@ class Checker:
         with contextlib.suppress(SystemExit):
             self.train("resumed", interrupt)
             raise Failure("the run did not stop on a signal")
-        advice = "Keep whatever changes during training in a tensor that the agent holds."
+        advice = "Keep whatever changes during training in the agent or the buffer, not in a global or a local."
         step = torch.load(self.folder / "resumed/checkpoint.pt", weights_only=True)["step"]
         expect(self.train("resumed"), self.uninterrupted(step), advice)
 
@@ -139,19 +148,58 @@ class Checker:
             script.Graphed, script.capture = Graphed, graph_replay.capture
 
         folder = self.train("replayed", record)
-        if not (self.graphed.enabled and self.graphed.graphs):
-            warnings = [line for line in self.output.getvalue().splitlines() if "eagerly" in line]
-            raise Failure(warnings[0].removeprefix("warning: ") if warnings else "no graph was captured")
         expect(folder, self.baseline, "A graph freezes Python values: keep whatever changes in a tensor.")
+        if not (self.graphed and self.graphed.enabled and self.graphed.graphs):
+            raise Slow(self.reason_for_eager() or "no graph was captured")
+
+    def compiles_whole(self) -> None:
+        """Traces the update as --compile does, which finds what is in its way, but builds no C++."""
+
+        def trace(script: Any) -> None:
+            class Graphed(script.Graphed):
+                def __init__(graphed, update: Any, agent: Any, *_: Any) -> None:
+                    super().__init__(update, agent, False, True)
+                    graphed.compiled = torch.compile(graphed.eager, backend="eager", fullgraph=True, dynamic=False)
+
+            script.Graphed = Graphed
+
+        _ = self.baseline
+        if not hasattr(self.script, "accelerate"):
+            raise Slow("this is a copy of a script from before --compile")
+        torch.compiler.reset()
+        self.train("traced", trace)
+        if reason := self.reason_for_eager():
+            raise Slow(reason)
+
+    def reason_for_eager(self) -> str | None:
+        lines = [line for line in self.output.getvalue().splitlines() if "eagerly" in line]
+        return lines[0].partition(": ")[2] if lines else None
 
     def reloaded_policy_acts_the_same(self) -> None:
         _ = self.baseline
-        env = self.script.make_env(self.settings["env"])
-        obs = np.stack([env.reset(seed=seed)[0] for seed in range(4)])
         trained = self.script.as_policy(self.run.agent.eval(), self.run.config["spaces"])
         reloaded = load_script(self.run.folder / "script.py").load_policy(self.run.folder)
-        if not np.array_equal(trained(obs), reloaded(obs)):
-            raise Failure("the actions differ. Keep whatever `act` takes from the data in a tensor.")
+        if not np.array_equal(self.actions_of(trained), self.actions_of(reloaded)):
+            raise Failure("the actions differ. Keep whatever `act` takes from the data in an attribute of the agent.")
+
+    def actions_of(self, policy: Any) -> list[np.ndarray]:
+        """The first few of an episode, which the script's own loop plays."""
+        with ActionLog(evaluation_env(self.script, self.run.args)) as env:
+            play_episode(self.script, policy, env, self.run.args, seed=0)
+        return env.actions
+
+
+class ActionLog(gym.Wrapper):
+    """Keeps the actions, and ends the episode after twenty."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.actions: list[np.ndarray] = []
+
+    def step(self, action: Any) -> Any:
+        self.actions.append(np.array(action))
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated or len(self.actions) == 20, info
 
 
 CHECKS = [
@@ -163,7 +211,7 @@ CHECKS = [
 ]
 
 
-def check(path: Path, flags: list[str]) -> bool:
+def check(path: Path, flags: list[str], trace: bool = True) -> bool:
     script, passed = load_script(path), True
     if missing := [name for name in ("Args", "train", "Run", "Graphed") if not hasattr(script, name)]:
         sys.exit(f"error: {path} has no {missing[0]}; start from a copy of a shipped training script")
@@ -177,11 +225,13 @@ def check(path: Path, flags: list[str]) -> bool:
             cause = str(error) if type(error).__name__ == "UserError" else traceback.format_exc()
             print(f"FAIL  it does not train: {cause}")
             return False
-        for each in CHECKS:
+        for each in [*CHECKS, Checker.compiles_whole] if trace else CHECKS:
             title = each.__name__.replace("_", " ")
             try:
                 each(checker)
                 print(f"ok    {title}")
+            except Slow as reason:
+                print(f"slow  {title}: {reason}")
             except Exception as error:
                 print(f"FAIL  {title}: {error if isinstance(error, Failure) else traceback.format_exc()}")
                 passed = False

@@ -8,6 +8,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from _scripts.blocks import family
+
 # Each is used where a script has the flag. There are enough steps for ten replays of each of two graphs.
 SMALL = dict(hidden_dim=16, batch_size=32, steps=32, warmup_steps=2, device="cpu", threads=1, track=False)
 SMALL |= dict(eval_every=16, eval_episodes=1, final_eval_episodes=1, log_every=1)
@@ -60,11 +62,12 @@ def small_settings(script: Any, folder: Path, env: str | None = None) -> dict[st
     flags = {field.name for field in dataclasses.fields(script.Args)}
     settings: dict[str, Any] = {flag: value for flag, value in SMALL.items() if flag in flags}
     settings["env"] = env or script.Args.env
-    if "rollout_steps" in flags:
+    if family(script) == "online":
         return settings | ONLINE
-    if "goal_strategy" in flags:
+    if family(script) == "goal_conditioned":
         return settings | GOALS
-    if "shards" in flags:
+    if family(script) == "atari":
         return settings | ATARI | dict(dataset=str(write_shard(folder / "made-up", atari_rows())), shards=(0,))
-    settings["dataset"] = str(write_hdf5(folder / "made-up.hdf5", transitions(script.make_env(settings["env"]))))
+    with script.make_env(settings["env"]) as task:
+        settings["dataset"] = str(write_hdf5(folder / "made-up.hdf5", transitions(task)))
     return settings
