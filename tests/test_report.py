@@ -31,7 +31,10 @@ def test_every_format_has_the_figures():
     files = written("--baseline", "offline/bc.py", draw=True)
     row = r"\| bc +\| 13.0 ± 2.0 \[8.0, 18.0\] n=3 +\| 3.0 ± 2.0 \[-2.0, 8.0\] n=3 +\| 8.0 \[5.7, 10.3\]"
     assert re.search(row, files["scores.md"]) and "too few" not in files["scores.md"]
-    assert r"my\_idea & \shortstack[r]{16.0 $\pm$ 2.0 \\ \scriptsize {[}11.0, 21.0{]} n=3}" in files["scores.tex"]
+    assert (
+        r"my\_idea & \shortstack[r]{16.0 {\scriptsize $\pm$ 2.0} \\ \scriptsize {[}11.0, 21.0{]} n=3}"
+        in files["scores.tex"]
+    )
     rows = {(r["method"], r["statistic"]): r["value"] for r in csv.DictReader(files["scores.csv"].splitlines())}
     assert float(rows["my_idea", "p_beats bc"]) == pytest.approx(8 / 9)
     assert float(rows["bc", "iqm"]) == pytest.approx((3 + 5 + 11 + 13) / 4)

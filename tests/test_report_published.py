@@ -90,6 +90,7 @@ def test_a_users_file_names_what_it_could_not_place():
         ("Dataset;Method;Score;SD;Steps\r\npen;Zoë;1.234,5;2;1.000.000\r\ndoor;Zoë;−3,0;;1M\r\n;;;;\r\n", "utf-8-sig"),
         ('Table 1, again,,\n,,\nTask,Zoë,steps\npen,"1,234.5 ± 2","1,000,000"\ndoor,-3,1.00E+06\nant,n/a,\n', "cp1252"),
         ("task\tZoë\tbudget\r\npen\t1 234,5 (2)\t1000k\r\ndoor\t-3\t1 000 000\r\n", "utf-16"),
+        ("task,Zoë,steps,status\npen,1234.5±2,1M,checked\ndoor,-3,1M,\nAverage,615.75,,\n", "utf-8"),
         ("sep=;\rMethod;pen;door;steps;\rZoë;1234.5 +/- 2; -3 ;1000000.0;\r", "utf-8"),
     ],
 )

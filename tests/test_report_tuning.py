@@ -80,6 +80,15 @@ def test_returns_are_tuned_once_by_rank_so_that_no_task_outweighs_the_rest():
     assert table(written("--tune-on", 0, "--tune-once"), "Settings chosen")[1][2] == "beta=2"
 
 
+def test_the_choice_states_what_was_varied_and_unequal_budgets():
+    for beta in (1.0, 2.0):
+        make_run(score=beta, flags={"beta": beta, "hidden_dim": 16})
+    assert table(written("--tune-on", 0), "Settings chosen")[1][2] == "beta=2"
+    make_run("bc", flags={"steps": 200})
+    chosen = [row[2] for row in table(written("--tune-on", 0), "Settings chosen")[1:]]
+    assert chosen == ["steps=200", "beta=2 steps=100"]
+
+
 def test_a_setting_that_failed_cannot_win_and_counts_as_tried():
     failures = {1.0: [], 2.0: [1], 4.0: [0, 1]}
     for beta, failing in failures.items():

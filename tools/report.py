@@ -9,6 +9,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from _report import more_seeds, pictures
 from _report.compose import Options, Report
@@ -20,8 +21,11 @@ OCCASIONAL_FILE = rf"{pictures.FILE}|tuning\.csv"  # an earlier report's would m
 
 
 def show(text: str, most: int) -> None:
-    if lines := text.rstrip().splitlines():
-        print("", *lines[:most], *["…"] * (len(lines) > most), sep="\n")
+    lines = text.rstrip().splitlines()
+    if lines:
+        shown = "\n".join(["", *lines[:most], *["…"] * (len(lines) > most)])
+        encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack ± or →
+        print(shown.encode(encoding, "replace").decode(encoding))
 
 
 def write(
@@ -62,7 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--last", type=int, metavar="N", help="the evaluations that --score last averages; default: 3")
     add = parser.add_argument_group("tuning").add_argument
-    seeds = dict(nargs="+", action="extend", type=int, default=[], metavar="SEED")
+    seeds: dict[str, Any] = dict(nargs="+", action="extend", type=int, default=[], metavar="SEED")
     add("--tune-on", **seeds, help="choose each method's setting on these seeds, and report it on the others")
     add("--tune-once", action="store_true", help="one setting for all tasks, and not one for each")
     add("--more-seeds", **seeds, help=f"the seeds that {more_seeds.FILE} adds; default: the next three")

@@ -44,39 +44,44 @@ class Report:
     def __init__(self, root: Path, baseline: str | None, options: Options, strict: bool) -> None:
         """A baseline that matches nothing is an error if `strict`, and otherwise a remark."""
         self.root, self.options = root, options
-        runs, self.problems = results.collect(root)
-        if not (runs or self.problems):
-            raise UserError(f"there are no run folders under {root}")
-        self.all_runs, unscored = options.scoring.apply(root, runs)
-        self.problems += unscored
-        self.choices: list[tuning.Choice] = []
-        chosen = self.all_runs
-        if options.tune_on:
-            self.choices = tuning.tune(self.all_runs, self.problems, options.tune_on, options.tune_once)
-            chosen = tuning.winners(self.choices)
-        self.naming = Naming(chosen, options.names, options.order)
-        self.runs = self.naming.apply(tuning.held_out(chosen, options.tune_on))
+        self.published = None if options.published is None else Published(options.published)
+        self.select_runs()
         self.baseline = self.naming.baseline(baseline)
         methods = list(self.naming.methods.values())
         if strict and baseline and not matches(self.baseline, methods):
             raise UserError(f"--baseline {baseline} is none of the methods with finished runs: {'; '.join(methods)}")
         self.metrics = pictures.find_metrics(options.plot, self.all_runs)
-        self.published = None if options.published is None else Published(options.published)
-        self.commands = more_seeds.commands(tuning.winners(self.choices), self.further_seeds()) if self.choices else []
+        self.lay_out()
+        self.problems += results.damaged_files(root, self.all_runs)
+        self.notes = self.remarks()
 
-        self.gallery = pictures.Gallery(self.baseline, options.against)
-        self.sections = comparison.sections(self.runs, options.scoring.label)
+    def select_runs(self) -> None:
+        """`all_runs` have a score, and `runs` are those behind the tables."""
+        options = self.options
+        runs, problems = results.collect(self.root)
+        if not (runs or problems):
+            raise UserError(f"there are no run folders under {self.root}")
+        self.all_runs, unscored = options.scoring.apply(self.root, runs)
+        self.problems: list[Problem] = problems + unscored
+        self.commands: list[more_seeds.Command] = []
+        self.choices: list[tuning.Choice] = []
+        chosen = self.all_runs
+        if options.tune_on:
+            self.choices = tuning.tune(self.all_runs, self.problems, options.tune_on, options.tune_once)
+            chosen = tuning.winners(self.choices)
+            self.commands = more_seeds.commands(chosen, options.more_seeds or more_seeds.next_seeds(self.all_runs))
+        self.naming = Naming(chosen, options.names, options.order)
+        self.runs = self.naming.apply(tuning.held_out(chosen, options.tune_on))
+
+    def lay_out(self) -> None:
+        self.gallery = pictures.Gallery(self.baseline, self.options.against)
+        self.sections = comparison.sections(self.runs, self.options.scoring.label)
         self.blocks: list[Block] = []
         self.paper: list[Table] = []
         self.paper_figures: list[list[Any]] = []
         self.chapters = [self.chapter(section) for section in self.sections]
         if settings := self.on_settings():
             self.chapters.append(Chapter("Settings", settings))
-        self.problems += results.damaged_files(root, self.all_runs)
-        self.notes = self.remarks()
-
-    def further_seeds(self) -> Sequence[int]:
-        return self.options.more_seeds or more_seeds.next_seeds(self.all_runs)
 
     def chapter(self, section: Section) -> Chapter:
         options = self.options

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import textwrap
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -83,7 +84,8 @@ LATEX |= {"≤": r"$\leq$", "≥": r"$\geq$", "≈": r"$\approx$", "∞": r"$\in
 
 
 def latex_text(text: str) -> str:
-    escaped = "".join(LATEX.get(character, character) for character in " ".join(text.split()))
+    printable = filter(str.isprintable, " ".join(text.split()))
+    escaped = "".join(LATEX.get(character, character) for character in printable)
     return re.sub(r"-(?=-)", "-{}", re.sub(r"(^|\{\[\}|[ =])-(?=\d)", r"\1$-$", escaped))
 
 
@@ -97,6 +99,13 @@ def latex_cell(cell: Cell) -> str:
     return rf"\shortstack[r]{{{text} \\ \scriptsize {latex_text(cell.detail)}}}" if cell.detail else text
 
 
+def latex_heading(text: str) -> str:
+    """A long label takes several lines, or it would widen its column and so shrink the table."""
+    lines = [latex_text(line) for line in textwrap.wrap(text, 14, break_long_words=False, break_on_hyphens=False)]
+    stacked = r" \\ ".join(lines)
+    return rf"\shortstack[r]{{{stacked}}}" if len(lines) > 1 else stacked
+
+
 def tabular(table: Table, rows: list[Row], columns: range) -> list[str]:
     ours = sum(column < table.first_published for column in columns)
     alignment = "l" + ("l" if table.words else "r") * ours
@@ -106,7 +115,7 @@ def tabular(table: Table, rows: list[Row], columns: range) -> list[str]:
         lines.append("& " * (ours + 1) + rf"\multicolumn{{{apart}}}{{c}}{{Published}} \\")
         lines.append(rf"\cmidrule{{{ours + 2}-{len(columns) + 1}}}")
     heading = [table.corner, *(table.columns[column] for column in columns)]
-    lines.append(" & ".join(map(latex_text, heading)) + r" \\")
+    lines.append(" & ".join(map(latex_heading, heading)) + r" \\")
     for k, row in enumerate(rows):
         if k == 0 or row.summary or rows[k - 1].summary:
             lines.append(r"\midrule")
@@ -132,6 +141,7 @@ def latex(table: Table) -> str:
         for columns in column_parts:
             title = table.title + (" (continued)" if lines else "")
             lines += [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{latex_text(title)}}}"]
+            lines.append(r"\smallskip\setlength{\tabcolsep}{4pt}")
             lines.append(r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%")
             lines += tabular(table, table.rows[rows.start : rows.stop], columns)
             lines[-1] += "}"

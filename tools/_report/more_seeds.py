@@ -41,7 +41,7 @@ def commands(winners: list[Run], seeds: Sequence[int]) -> list[Command]:
     benchmark = ROOT / "benchmark.sh"
     program = [str(benchmark)] if benchmark.exists() else [sys.executable, str(ROOT / "tools/sweep.py")]
     cells = group((run for run in winners if run.place), lambda run: (run.method_key, run.task_key))
-    places = [runs[0].place for runs in cells.values() if runs[0].place]
+    places = [runs[0].place for runs in cells.values() if runs[0].place]  # of the lowest seed
     found = []
     for same in group(places, lambda each: (each.sweep, each.entry.frozen, each.entry.cwd, *each.entry.flags)).values():
         sweep, entry = same[0].sweep.absolute(), same[0].entry

@@ -52,14 +52,20 @@ def our_cells(section: Section, tasks: list[str], within: float) -> list[Cell]:
     return [cells.get(method, BLANK) for method in section.methods]
 
 
+def as_quoted(value: float) -> float:
+    """So that a published 30.25 rounds to 30.3, as a reader would round it, whatever its binary form."""
+    return value * (1 + 1e-12)
+
+
 def published_cell(column: Column, tasks: list[str], digits: int) -> Cell:
     if not all(task in column for task in tasks):
         return BLANK
     scores = [column[task].score for task in tasks]
     before = [score.offline for score in scores if score.offline is not None]
-    offline = float(np.mean(before)) if len(before) == len(scores) else None
-    std = scores[0].std if len(scores) == 1 else None
-    cell = figure_cell(float(np.mean([score.mean for score in scores])), std, offline, digits)
+    offline = as_quoted(float(np.mean(before))) if len(before) == len(scores) else None
+    std = as_quoted(scores[0].std) if len(scores) == 1 and scores[0].std is not None else None
+    mean = as_quoted(float(np.mean([score.mean for score in scores])))
+    cell = figure_cell(mean, std, offline, digits)
     flags = "".join(sorted({flag for task in tasks for flag in column[task].flags}))
     return cell._replace(text=cell.text + flags)
 

@@ -55,6 +55,7 @@ def find_metrics(wanted: Sequence[str], runs: list[Run]) -> list[str]:
 
 
 def read_curves(runs: list[Run], metric: str | None) -> list[metrics.Curve]:
+    """Damage that shows only now is added to the run's own."""
     if metric is None:
         return [run.evaluations for run in runs]
     found = []
@@ -146,8 +147,8 @@ class Gallery:
         for family in group(section.runs, lambda run: run.family_key).values():
             codes = {run.code for run in section.runs if run.script == family[0].script}
             name = naming.of(labels.family_label(family[0], codes, []))
-            for key, tasks in swept_values(family).items():
-                for task, scatter in tasks.items():
+            for key, by_task in swept_values(family).items():
+                for task, scatter in by_task.items():
                     swept.setdefault(key, {}).setdefault(task, {})[name] = scatter
         for key, tasks in swept.items():
             names = list(dict.fromkeys(name for own in tasks.values() for name in own))

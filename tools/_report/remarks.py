@@ -6,7 +6,7 @@ from _report import comparison, estimates, labels
 from _report.comparison import Block
 from _report.naming import Naming, matches
 from _report.runs import Problem, Run, group
-from _report.score_tables import scope
+from _report.score_tables import named, scope
 from _report.tuning import Choice
 
 
@@ -62,8 +62,8 @@ def on_tuned_table(choices: list[Choice], naming: Naming, seeds: Sequence[int], 
         tried.append(f"{naming.of(method)} {'–'.join(map(str, sorted({min(counts), max(counts)})))}")
     how = "once for all tasks" if once else "for each task"
     return [
-        f"Settings were chosen {how} on seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}, and every figure of "
-        f"ours is from the other seeds. Settings tried: {'; '.join(tried)}."
+        f"Settings were chosen {how} on {named(seeds)}, and every figure of ours is from the other seeds. "
+        f"Settings tried: {'; '.join(tried)}."
     ]
 
 
@@ -73,7 +73,7 @@ def on_tuning(choices: list[Choice], naming: Naming, seeds: Sequence[int]) -> li
         notes.append("An incomplete setting lacks a tuning run that another has, and could not be chosen.")
     waiting = [each for each in choices if each.winner and all(run.seed in seeds for run in each.winning_runs)]
     if methods := ", ".join(dict.fromkeys(naming.of(choice.method) for choice in waiting)):
-        notes.append(f"Some or all scores are still lacking for {methods}: a chosen setting has only the tuning seeds.")
+        notes.append(f"No score yet on some task for {methods}: the chosen setting has only the tuning seeds.")
     by_hand = [each for each in choices if each.winner and not any(run.place for run in each.winning_runs)]
     if methods := ", ".join(dict.fromkeys(naming.of(choice.method) for choice in by_hand)):
         notes.append(f"No sweep in this folder lists the runs of {methods}, so there is no command for more seeds.")

@@ -30,9 +30,9 @@ def cell(section: Section, method: str, task: str) -> Cell:
     if (method, task) not in section.cells:
         return BLANK
     (scores,), digits = section.scores(method, [task]), section.kind.digits
-    spread = f" ± {scores.std(ddof=1):.{digits}f}" if len(scores) > 1 else ""
+    spread = f"± {scores.std(ddof=1):.{digits}f}" if len(scores) > 1 else ""
     interval = bracket(section.mean(method, [task]), digits)
-    return Cell(f"{scores.mean():.{digits}f}{spread}", detail=f"{interval} n={len(scores)}")
+    return Cell(f"{scores.mean():.{digits}f}", spread, f"{interval} n={len(scores)}")
 
 
 def averages(section: Section) -> dict[str, Estimate]:
@@ -76,34 +76,42 @@ def block_table(block: Block) -> Table:
     return Table(f"{block.section.title} over {scope(block)} [95% interval]", "Method", list(columns), rows)
 
 
-def chosen_setting(choice: Choice) -> str:
+def chosen_setting(choice: Choice, keys: set[str]) -> str:
     """With the values that the runs had, so that a winning default is stated too."""
     if not choice.winner:
         return "none: no setting has all the tuning runs" if choice.candidates else "none: no run has a tuning seed"
     runs = choice.winning_runs
-    keys = labels.differing([run.settings for run in choice.runs]) | runs[0].settings.keys()
+    if choice.tried > len(choice.candidates):  # what the failed settings varied is not known
+        keys = keys | runs[0].settings.keys()
     words = []
     for key in sorted(keys):
         values = {labels.used(run, key) for run in runs}
         words.append(f"{key}={values.pop() if len(values) == 1 else 'preset'}")
-    return " ".join(words) or "the defaults"
+    return " ".join(words) or ("as given" if runs[0].settings else "the defaults")
+
+
+def named(seeds: Sequence[int]) -> str:
+    return f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
 
 
 def choices_table(choices: list[Choice], naming: Naming, seeds: Sequence[int]) -> Table:
     """A method's tasks share a row where they all have one outcome."""
     rows = []
+    budgets = {run.args["steps"] for choice in choices for run in choice.winning_runs}
     for method, own in group(choices, lambda choice: choice.method).items():
+        keys = labels.differing([run.settings for choice in own for run in choice.runs])
+        keys |= {"steps"} if len(budgets) > 1 else set()
         lines = []
         for choice in own:
             behind = choice.tried - len(choice.complete) if choice.candidates else 0
             tried = f"{choice.tried} ({behind} incomplete)" if behind else str(choice.tried)
-            lines.append((naming.of(choice.runs[0].task), chosen_setting(choice), tried))
+            lines.append((naming.of(choice.runs[0].task), chosen_setting(choice, keys), tried))
         several_tasks = len({run.task for choice in own for run in choice.runs}) > 1
         if several_tasks and len({line[1:] for line in lines}) == 1:
             lines = [("all", *lines[0][1:])]
         rows += [Row(naming.of(method), [Cell(text) for text in line]) for line in lines]
-    title = f"Settings chosen on seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-    return Table(title, "Method", ["Task", "Chosen", "Settings tried"], rows, words=True)
+    title = f"Settings chosen on {named(seeds)}, and how many were tried"
+    return Table(title, "Method", ["Task", "Chosen", "Tried"], rows, words=True)
 
 
 def three(found: Estimate) -> list[float | None]:

@@ -61,6 +61,12 @@ def split(text: str) -> tuple[str, list[tuple[int, list[str]]]]:
     )
 
 
+def has_scores(cells: list[str]) -> bool:
+    """A subtitle or a footnote has none, and the report works out its own means."""
+    filled = [cell for cell in cells if cell]
+    return len(filled) > 1 and filled[0].lower().rstrip(":") not in ("total", "sum", "average", "mean")
+
+
 def records(rows: list[tuple[int, list[str]]]) -> Iterator[Record]:
     """One for each figure, whether the file has a row for each, or methods or tasks across the top."""
     heading = rows[0][1]
@@ -71,18 +77,18 @@ def records(rows: list[tuple[int, list[str]]]) -> Iterator[Record]:
     if bool(across) == ("mean" in roles):
         raise ValueError(f"line {rows[0][0]}: no column is headed `{across or 'mean'}`")
     named = max(k for k, text in enumerate(heading) if text) + 1
-    for line, cells in rows[1:]:
-        if cells == heading or sum(map(bool, cells)) < 2:  # the heading again, a subtitle or a footnote
-            continue
+    body = [(line, cells) for line, cells in rows if cells != heading and has_scores(cells)]
+    numeric = {k for _, cells in body for k, cell in enumerate(cells) if re.match(r"\W*\d", cell)}
+    for line, cells in body:
         if any(cells[named:]):
             raise ValueError(f"line {line} has more cells than the heading. Is a decimal comma unquoted?")
         known = {name: cell for name, cell in zip(roles, cells, strict=False) if name}
         if not across:
             yield Record(line, known)
             continue
-        for text, name, cell in zip(heading, roles, cells, strict=False):
-            if text and not name:
-                yield Record(line, known | {across: text, "mean": cell})
+        for k, cell in enumerate(cells[:named]):
+            if heading[k] and not roles[k] and k in numeric:  # a column of words is no method's
+                yield Record(line, known | {across: heading[k], "mean": cell})
 
 
 def decimal_mark(found: list[Record], delimiter: str) -> str | None:

@@ -54,10 +54,9 @@ def choose(method: str, runs: list[Run], problems: list[Problem], seeds: Sequenc
     needed = {(run.task_key, run.seed) for own in candidates.values() for run in own}
     complete = [label for label, own in candidates.items() if len(own) == len(needed)]
     settings = {run.method for run in runs}
+    winner = settings.pop() if len(settings) == 1 else None
     if complete:
         winner = complete[int(np.argmax(merits([candidates[label] for label in complete])))]
-    else:
-        winner = settings.pop() if len(settings) == 1 else None
     tried = [count_tried(same, problems, seeds) for same in group(runs, lambda run: run.task_key).values()]
     return Choice(method, runs, candidates, complete, winner, max(len(candidates), int(bool(winner)), *tried))
 
@@ -66,7 +65,7 @@ def tune(runs: list[Run], problems: list[Problem], seeds: Sequence[int], once: b
     if absent := sorted(set(seeds) - {run.seed for run in runs}):
         present = " ".join(map(str, sorted({run.seed for run in runs})))
         raise UserError(f"--tune-on {absent[0]}: no finished run has that seed. The seeds are: {present}")
-    choices = []
+    choices: list[Choice] = []
     for family in group(runs, lambda run: run.family_key).values():
         first = family[0]
         codes = {run.code for run in runs if run.script == first.script}
