@@ -41,7 +41,9 @@ def parameter(agent, key):
         return next(value for name, value in agent.named_parameters() if name.endswith("log_std"))
     role, layer, kind = key.split("/")
     network = getattr(agent, "learner", agent).get_submodule(ROLES.get(role, role))
-    return getattr([module for module in network.modules() if isinstance(module, nn.Linear)][int(layer)], kind)
+    layer_type = nn.LayerNorm if layer.startswith("norm") else nn.Linear
+    layers = [module for module in network.modules() if isinstance(module, layer_type)]
+    return getattr(layers[int(layer.removeprefix("norm"))], kind)
 
 
 def build(module, arrays, settings, *inputs):
@@ -83,6 +85,19 @@ def test_offline_update(name, numbers, settings):
     compare(agent, arrays, update)
 
 
+def test_rebrac_update(monkeypatch):
+    module, arrays = script("offline/rebrac.py"), reference("rebrac")
+    data = module.Batch(**{key: value.float() for key, value in section(arrays, "data").items()})
+    agent = build(module, arrays, OFFLINE_SETTINGS | dict(actor_beta=0.1, critic_beta=0.5, target_noise=0.2), data)
+
+    def update(k, rows):
+        monkeypatch.setattr(torch, "randn_like", lambda _: arrays["noise/next"][k].float())
+        return agent.update(module.Batch(*(column[rows] for column in data)), k % 2 == 0)
+
+    compare(agent, arrays, update)
+    np.testing.assert_allclose(agent.act(arrays["eval/obs"].float()).detach(), arrays["eval/action"], **TOLERANCE)
+
+
 @pytest.mark.parametrize("name", ONLINE_CASES)
 def test_online_update(name):
     module, arrays = script(f"online/{name}_continuous.py"), reference(name)
@@ -103,11 +118,11 @@ class FixedHeads(nn.Module):
         return tuple(self.outputs)
 
 
-@pytest.mark.parametrize(("name", "expectile"), [("diql", 0.3), ("dciql", 0.1)])
-def test_atari_update(name, expectile):
+@pytest.mark.parametrize("name", ["diql", "dciql"])
+def test_atari_update(name):
     module, arrays = script(f"atari/{name}_atari.py"), reference(name)
     data = {key: value if key == "action" else value.float() for key, value in section(arrays, "data").items()}
-    args = module.Args(hidden_dim=1, expectile=expectile, max_weight=np.inf, max_grad_norm=np.inf)
+    args = module.Args(hidden_dim=1, max_weight=np.inf, max_grad_norm=np.inf)
     agent = module.Agent(args, data["q"].shape[1])
     agent.net = FixedHeads(data["value"], data["q"], data["logits"])
     agent.target = FixedHeads(data["next_value"], data["q"].clone(), data["logits"].clone()).requires_grad_(False)
