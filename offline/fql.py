@@ -112,6 +112,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ogbench-scene-play": dict(alpha=300.0, **MEAN_Q),
     "ogbench-puzzle-3x3-play": dict(alpha=1_000.0, **MEAN_Q),
     "ogbench-puzzle-4x4-play": dict(alpha=1_000.0, **MEAN_Q),
+    # These two are from Li et al., arXiv 2507.07969
+    "ogbench-cube-triple-play": dict(alpha=300.0, **MEAN_Q),
+    "ogbench-cube-quadruple-play": dict(alpha=300.0, **MEAN_Q),
 }
 
 
@@ -596,7 +599,10 @@ def build_env(name: str, dataset: str | None, options: Json) -> tuple[Any, list[
             from onefile_rl import tasks
         except ImportError:
             raise UserError(f"{name} needs onefile_rl.tasks: run `pip install .` in a clone of onefile-rl") from None
-        env = tasks.make(name, dataset, **options)
+        try:
+            env = tasks.make(name, dataset, **options)
+        except (ValueError, OSError, ImportError) as error:
+            raise UserError(str(error)) from error
     elif is_minari(name):
         return minari_env(find_minari(dataset) or fetch_minari(name), options)
     else:
@@ -814,10 +820,10 @@ def read_dataset(args: Args) -> Recording:
     with make_env(args.env, args.dataset) as env, contextlib.ExitStack() as stack:
         try_env(env)
         where: Any = args.dataset or args.env
+        stack.enter_context(blame(f"cannot read {where}"))
         try:
             if get_dataset := extra(env, "get_dataset"):
-                with blame(f"cannot get the data of {args.env}"):
-                    file = get_dataset(os.path.expanduser(args.dataset)) if args.dataset else get_dataset()
+                file = get_dataset(os.path.expanduser(args.dataset)) if args.dataset else get_dataset()
             else:
                 where = find_dataset(args)
                 file = open_arrays(where, env, stack)

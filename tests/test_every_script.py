@@ -38,7 +38,7 @@ CONTEXTS = {
     "goal_conditioned/her_ddpg.py": [dict(critic_lr=0.3, polyak=1.0, discount=0.5)],
     **{name: [UP, DOWN | dict(noise=0.012, alpha=0.002), dict(target_entropy=0.3, ent_coef=0.01)] for name in ONLINE},
 }
-NOT_TRAINING = {"act_with"}  # test_atari.py shows what it does
+NOT_TRAINING = {"act_with", "target_return"}  # test_atari.py and test_dt.py show what they do
 
 
 @pytest.fixture(scope="module", params=SCRIPTS)

@@ -2,6 +2,7 @@
 have no reference."""
 
 import copy
+import dataclasses
 import functools
 import math
 from pathlib import Path
@@ -145,8 +146,9 @@ def test_bc_by_hand():
         hand.check(agent, agent.update(data), hand.step("actor", ((hand.net.actor(s) - a) ** 2).mean(), 3e-3))
 
 
-def test_rebrac_by_hand():
-    rates = dict(actor_lr=3e-3, critic_lr=2e-3, polyak=0.1)
+@pytest.mark.parametrize("lagged", [True, False])
+def test_rebrac_by_hand(lagged):
+    rates = dict(actor_lr=3e-3, critic_lr=2e-3, polyak=0.1, lagged_target=lagged)
     _, agent, data = small("rebrac", actor_beta=0.3, critic_beta=0.7, critic_init=0.5, actor_init=0.5, **rates)
     hand = ByHand(agent, data)
     s, a, r, s2, a2, d = hand.data
@@ -158,8 +160,11 @@ def test_rebrac_by_hand():
         if k % 2 == 0:
             pi = hand.net.actor(s)
             q = hand.q("critic", s, pi).amin(1)
+            if lagged:
+                hand.follow("actor", 0.1)
             expected |= hand.step("actor", (0.3 * ((pi - a) ** 2).sum(1) - q / q.abs().mean().item()).mean(), 3e-3)
-            hand.follow("actor", 0.1)
+            if not lagged:
+                hand.follow("actor", 0.1)
             hand.follow("critic", 0.1)
         torch.manual_seed(k)
         hand.check(agent, agent.update(data, k % 2 == 0), expected)
@@ -173,6 +178,25 @@ def test_rebrac_networks():
         *hidden, last = (layer for layer in net if isinstance(layer, nn.Linear))
         assert len(hidden) == 3 and all((layer.bias == 0.1).all() for layer in hidden)
         assert bound / 2 < max(last.weight.abs().max(), last.bias.abs().max()) <= bound
+
+
+@pytest.mark.parametrize(("settings", "eps"), [({}, 1e-6), (dict(layer_norm_eps=1e-5), 1e-5)])
+def test_rebrac_layer_norm_epsilon(settings, eps):
+    _, agent, _ = small("rebrac", actor_lr=1e-3, critic_lr=1e-3, **settings)
+    norms = [layer for layer in agent.modules() if isinstance(layer, nn.LayerNorm)]
+    x = torch.tensor([1e-3, -1e-3] * 8)  # a variance of 1e-6
+    assert len(norms) == 12
+    for norm in norms:
+        torch.testing.assert_close(norm(x), x / math.sqrt(1e-6 + eps))
+
+
+def test_rebrac_logs_its_actor_on_even_updates_without_changing_the_run():
+    often = outcome(train("rebrac", "often", steps=8, log_every=2, eval_every=0)[0])
+    rows = [row for row in metrics("often") if "train/critic_loss" in row]
+    assert [row["step"] for row in rows] == [2, 4, 6, 8]
+    assert all({"train/actor_loss", "train/bc_loss", "train/actor_grad_norm"} <= row.keys() for row in rows)
+    seldom = outcome(train("rebrac", "seldom", steps=8, log_every=1000, eval_every=0)[0])
+    assert differences(often, seldom) == ["metrics.jsonl"]
 
 
 @pytest.mark.parametrize("reward_scale", [1, 300])
@@ -209,8 +233,11 @@ def test_hybrid_by_hand(reward_scale):
 @pytest.mark.parametrize(
     ("name", "settings", "expected"),
     [
-        *[(name, {}, [2, 4, 6, 8]) for name in ("td3_bc", "sgc_td3_bc", "rebrac")],
-        ("task_adaptive", dict(policy_delay=3), [3, 6]),
+        *[(name, {}, [2, 4, 6, 8]) for name in ("td3_bc", "sgc_td3_bc")],
+        ("rebrac", {}, [1, 3, 5, 7]),
+        ("rebrac", dict(policy_delay=3), [1, 4, 7]),
+        ("rebrac", dict(actor_first=False), [2, 4, 6, 8]),
+        ("task_adaptive", dict(mode="td3_bc", policy_delay=3), [3, 6]),
         ("hybrid_iql_td3_bc", dict(warmup_steps=4), [6, 8]),
         ("hybrid_iql_td3_bc", dict(warmup_steps=3), [4, 6, 8]),
     ],
@@ -242,7 +269,11 @@ def test_the_other_branches_replay_and_resume_too(name, settings):
 
 @pytest.mark.parametrize(
     ("env", "settings", "parent"),
-    [("hopper-medium-v2", {}, "iql"), ("toy_tasks:Matrix-v0", {}, "td3_bc"), (TASK, dict(mode="td3_bc"), "td3_bc")],
+    [
+        ("hopper-medium-v2", {}, "iql"),
+        ("toy_tasks:Matrix-v0", {}, "td3_bc"),
+        (TASK, dict(mode="td3_bc", preset="adroit"), "td3_bc"),
+    ],
 )
 def test_task_adaptive_equals_the_parent_that_it_chooses(env, settings, parent):
     folder, output = train("task_adaptive", "adaptive", env=env, **settings)
@@ -259,11 +290,15 @@ def test_task_adaptive_equals_the_parent_that_it_chooses(env, settings, parent):
         ("iql", "Pendulum-v1", {}, dict(preset="default", expectile=0.7, dropout=0.0, deterministic=False)),
         ("iql", "hopper-medium-v2", {}, dict(deterministic=True, return_span=1000.0, polyak=0.001)),
         ("iql", "hopper-medium-v2", dict(deterministic=False), dict(deterministic=False, polyak=0.001)),
-        ("iql", "hopper-medium-replay-v2", {}, dict(preset="default")),
+        ("iql", "hopper-medium-replay-v2", {}, dict(deterministic=True, return_span=1000.0, polyak=0.001)),
+        ("iql", "hopper-medium-expert-v2", {}, dict(expectile=0.5, beta=6.0, deterministic=False, return_span=0.0)),
+        ("iql", "hopper-medium-expert-v2", dict(beta=3.0), dict(expectile=0.5, beta=3.0)),
+        ("iql", "hopper-expert-v2", {}, dict(preset="default")),
         ("rebrac", "pen-cloned-v1", {}, dict(actor_beta=0.05, critic_beta=0.5, batch_size=256, actor_lr=3e-4)),
-        ("rebrac", "door-expert-v1", dict(critic_beta=0.0), dict(preset="door-human", actor_beta=0.1, critic_beta=0.0)),
-        ("rebrac", "walker2d-random-v2", {}, dict(preset="walker2d-medium", batch_size=1024, critic_lr=1e-3)),
-        ("rebrac", "relocate", {}, dict(preset="default", actor_beta=0.01, critic_beta=0.01)),
+        ("rebrac", "door-expert-v1", dict(critic_beta=0.0), dict(actor_beta=0.05, critic_beta=0.0)),
+        ("rebrac", "walker2d-random-v2", {}, dict(preset="walker2d-random", batch_size=1024, critic_lr=1e-3)),
+        ("rebrac", "hopper", {}, dict(preset="default", actor_beta=0.4, critic_beta=0.01, batch_size=256)),
+        ("rebrac", "hopper", dict(preset="hopper-medium"), dict(preset="hopper-medium", actor_beta=0.01)),
         ("hybrid_iql_td3_bc", "hopper", {}, dict(preset="hopper", warmup_steps=20_000, q_coef=0.0)),
         ("hybrid_iql_td3_bc", "walker2d", dict(q_coef=0.0), dict(preset="walker2d", expectile=0.8, q_coef=0.0)),
         ("hybrid_iql_td3_bc", "hopper", dict(preset="halfcheetah"), dict(preset="halfcheetah", expectile=0.9)),
@@ -306,9 +341,104 @@ def test_descend_equals_the_optimisers_own_step(optimizer):
 
 
 def test_minari_and_gymnasium_names_find_their_presets():
-    names = ["D4RL/pen/cloned-v2", "mujoco/hopper/simple-v0", "AdroitHandDoor-v1", "Walker2d-v5", "Pendulum-v1"]
-    expected = ["pen-cloned", "hopper-medium", "door-human", "walker2d-medium", "default"]
+    names = ["D4RL/pen/cloned-v2", "mujoco/hopper/medium-v0", "AdroitHandDoor-v1", "Walker2d-v5", "Pendulum-v1"]
+    expected = ["pen-cloned", "hopper-medium", "default", "default", "default"]
     assert list(map(script("offline/rebrac.py").rebrac_preset, names)) == expected
+
+
+def test_rebrac_has_a_row_for_every_d4rl_set():
+    module = script("offline/rebrac.py")
+    assert all(module.rebrac_preset(name) == name.rpartition("-")[0] for name in module.D4RL_FILES)
+
+
+def under_the_name(name, env, **given):
+    """One update on toy data, as if it were a benchmark's. Returns the settings, the output, and the rewards as they
+    were read and as the agent got them."""
+    rewards = []
+
+    def patch(module):
+        load_dataset, build = module.load_dataset, module.Agent.__init__
+
+        def toy_data(args, device):
+            data = load_dataset(dataclasses.replace(args, env=TASK), device)
+            rewards.append(data.transitions.reward.clone())
+            return data
+
+        module.SCRIPT = b""  # nothing to parse for the hash
+        module.load_dataset = toy_data
+        module.Agent.__init__ = lambda agent, args, data: rewards.append(data.reward) or build(agent, args, data)
+        module.evaluate = lambda *_: dict(return_mean=0.0, returns=[0.0], score=None, success_rate=None)
+
+    checker = Checker(ROOT / f"offline/{name}.py", Path(), env=TASK)
+    del checker.settings["final_eval_episodes"]
+    folder = checker.train(env, patch, env=env, steps=1, **given)
+    return read_json(folder / "config.json")["args"], checker.output.getvalue(), *rewards
+
+
+ANTMAZE = "antmaze-large-play-v2"
+CUBE = "cube-single-play-singletask-task2-v0"
+HUMANOID = "humanoidmaze-medium-navigate-singletask-v0"
+IQL_SETTINGS = {
+    ANTMAZE: dict(expectile=0.9, beta=10.0, reward_shift=-1.0, dropout=0.0, final_eval_episodes=100),
+    "maze2d-umaze-v1": dict(expectile=0.7, beta=3.0, reward_shift=0.0, dropout=0.0),
+    "kitchen-mixed-v0": dict(expectile=0.7, beta=0.5, reward_shift=0.0, dropout=0.1),
+    CUBE: dict(expectile=0.9, beta=1.0, discount=0.99, reward_shift=0.0, final_eval_episodes=50),
+    HUMANOID: dict(expectile=0.9, beta=10.0, discount=0.995, final_eval_episodes=50),
+    "antmaze-large-navigate-singletask-v0": dict(beta=10.0, reward_shift=0.0, final_eval_episodes=50),
+}
+
+
+@pytest.mark.parametrize("name", ["iql", "custom_adroit", "astar_iql_adroit", "hybrid_iql_td3_bc", "task_adaptive"])
+def test_iql_and_its_variants_take_its_published_settings(name):
+    for env, expected in IQL_SETTINGS.items():
+        args, output, read, used = under_the_name(name, env)
+        assert {key: args.get(key, value) for key, value in expected.items()} == expected
+        assert torch.equal(used, read - 1 if env == ANTMAZE else read)
+        assert ("so it takes IQL's" in output) == (name != "iql")
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "given", "expected", "note"),
+    [
+        ("td3_bc", ANTMAZE, {}, dict(reward_shift=-1.0, discount=0.99), None),
+        ("td3_bc", "kitchen-mixed-v0", {}, dict(reward_shift=0.0), "its defaults"),
+        ("td3_bc", HUMANOID, {}, dict(discount=0.995, final_eval_episodes=50), "the benchmark's"),
+        ("td3_bc", ANTMAZE, dict(reward_shift=0.0), dict(reward_shift=0.0), None),
+        ("sgc_td3_bc", ANTMAZE, {}, dict(reward_shift=-1.0), "TD3+BC's"),
+        ("task_adaptive", ANTMAZE, dict(mode="td3_bc"), dict(reward_shift=-1.0, polyak=0.005), "TD3+BC's"),
+        ("rebrac", ANTMAZE, {}, dict(actor_beta=0.002, reward_scale=100.0, discount=0.999, critic_lr=5e-5), None),
+        ("rebrac", ANTMAZE, dict(reward_shift=-5.0), dict(reward_scale=100.0, reward_shift=-5.0), None),
+        ("rebrac", "maze2d-large-v1", {}, dict(actor_beta=0.003, critic_beta=0.001, reward_scale=1.0), None),
+        ("rebrac", CUBE, {}, dict(actor_beta=1.0, critic_beta=0.0, final_eval_episodes=50), None),
+        ("rebrac", "cube-triple-play-singletask-v0", {}, dict(actor_beta=0.4, final_eval_episodes=50), "cautious"),
+        ("rebrac", "hopper", {}, dict(actor_beta=0.4), "cautious"),
+        ("rebrac", "hopper", dict(actor_beta=0.1), dict(actor_beta=0.1), None),
+        ("bc", CUBE, {}, dict(final_eval_episodes=50), None),
+    ],
+)
+def test_the_other_methods_take_the_benchmarks_settings(name, env, given, expected, note):
+    args, output, read, used = under_the_name(name, env, **given)
+    assert {key: args[key] for key in expected} == expected
+    assert torch.equal(used, read * args.get("reward_scale", 1) + args.get("reward_shift", 0))
+    assert note in output if note else "note:" not in output
+
+
+@pytest.mark.parametrize("name", ["tc_iql_adroit", "custom_adroit", "astar_iql_adroit", "hybrid_iql_td3_bc"])
+def test_a_borrowed_row_agrees_with_iql(name):
+    module = script(f"offline/{name}.py")
+    borrowed = getattr(module, "FROM_IQL", None) or module.PRESETS
+    iql = script("offline/iql.py")
+    for preset, row in iql.IQL_PRESETS.items():
+        if preset.startswith(("antmaze", "maze2d", "kitchen", "ogbench")):
+            for key in ("expectile", "beta", "discount", "reward_shift", "final_eval_episodes"):
+                own = borrowed[preset].get(key, getattr(module.Args, key))
+                assert own == row.get(key, getattr(iql.Args, key)), (preset, key)
+
+
+def test_task_adaptive_has_its_parents_tables():
+    module = script("offline/task_adaptive.py")
+    assert script("offline/iql.py").IQL_PRESETS == module.IQL_PRESETS
+    assert script("offline/td3_bc.py").PRESETS == module.TD3_BC_PRESETS == script("offline/sgc_td3_bc.py").PRESETS
 
 
 def test_the_hybrid_tells_tasks_apart_by_their_share_of_terminals():
@@ -330,7 +460,8 @@ def uneven(module, rewards, lengths=(3, 7, 2, 5, 9)):
 def test_rewards_are_scaled_by_the_real_episodes(rewards, scale):
     module = script("offline/hybrid_iql_td3_bc.py")
     data = uneven(module, rewards)
-    module.scale_rewards(data, 1000)
+    assert module.scale_rewards(data, 0) == 1
+    assert module.scale_rewards(data, 1000) == pytest.approx(scale)
     np.testing.assert_allclose(data.transitions.reward, scale * np.repeat(rewards, [2, 6, 1, 4, 8]))
 
 
@@ -383,7 +514,7 @@ def mixed(tmp_path_factory):
     return score
 
 
-@pytest.mark.parametrize("name", [name for name in OFFLINE if name != "offline/bc.py"])
+@pytest.mark.parametrize("name", [name for name in OFFLINE if name not in ("offline/bc.py", "offline/dt.py")])
 def test_a_critic_beats_imitation_on_mixed_data(mixed, name):
     own, cloned = mixed(name), mixed("offline/bc.py")
     print(f"{name}: {own:.3f}, against BC's {cloned:.3f}")

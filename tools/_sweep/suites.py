@@ -14,7 +14,7 @@ class Suite(NamedTuple):
 BASELINES = ["iql", "td3_bc", "rebrac", "bc"]
 SUITES = {
     "adroit": Suite(
-        ["tc_iql_adroit", "custom_adroit", "astar_iql_adroit", *BASELINES],
+        ["tc_iql_adroit", "custom_adroit", "astar_iql_adroit", *BASELINES, "fql", "dt"],
         [
             f"{task}-{kind}-v1"
             for task in ("pen", "door", "hammer", "relocate")
@@ -22,7 +22,7 @@ SUITES = {
         ],
     ),
     "locomotion": Suite(
-        ["sgc_td3_bc", "hybrid_iql_td3_bc", "task_adaptive", *BASELINES],
+        ["sgc_td3_bc", "hybrid_iql_td3_bc", "task_adaptive", *BASELINES, "dt"],
         [
             f"{task}-{kind}-v2"
             for task in ("halfcheetah", "hopper", "walker2d")
@@ -31,7 +31,7 @@ SUITES = {
     ),
     "ant": Suite(BASELINES, [f"ant-{kind}-v2" for kind in ("medium", "medium-replay", "medium-expert")]),
     "antmaze": Suite(
-        BASELINES,
+        [*BASELINES, "fql", "dt"],
         [
             f"antmaze-{kind}-v2"
             for kind in ("umaze", "umaze-diverse", "medium-play", "medium-diverse", "large-play", "large-diverse")
@@ -40,7 +40,7 @@ SUITES = {
     "maze2d": Suite(BASELINES, [f"maze2d-{size}-v1" for size in ("umaze", "medium", "large")]),
     "kitchen": Suite(BASELINES, [f"kitchen-{kind}-v0" for kind in ("complete", "partial", "mixed")]),
     "ogbench": Suite(  # the default task of each state-based set in the FQL paper
-        BASELINES,
+        [*BASELINES, "fql", "qc_fql"],
         [
             *(f"antmaze-{size}-navigate-singletask-v0" for size in ("large", "giant")),
             *(f"humanoidmaze-{size}-navigate-singletask-v0" for size in ("medium", "large")),
