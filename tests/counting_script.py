@@ -32,7 +32,10 @@ class Args:
     seed: int = 0
     device: str = "auto"
     threads: int = 1
+    eval_workers: int | None = None
+    init: str | None = None
     run_dir: str | None = None
+    resume: bool = False
 
 
 def identify(args, dataset):
@@ -40,7 +43,8 @@ def identify(args, dataset):
 
 
 def set_up(args):
-    """It has no ranges to check."""
+    """It has no ranges to check. Like PyTorch, it leaves its default cache in the environment."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", "the default")
 
 
 def Run(args):
@@ -50,6 +54,7 @@ def Run(args):
 def note(event, args):
     with open("events", "a") as file:
         place = {"pid": os.getpid(), "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "job": os.getppid()}
+        place["cache"] = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
         file.write(json.dumps({"event": event, **place, **asdict(args)}) + "\n")
 
 
@@ -57,6 +62,9 @@ def train(args):
     folder = Run(args)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
     print("step 0")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"step": len(Path(file.name).read_text().splitlines()) + 1}) + "\n")
+    (folder / "checkpoint.pt").touch()
     note("start", args)
     while Path("hold").exists():
         time.sleep(0.02)

@@ -67,6 +67,14 @@ def test_an_array_finishes_and_only_its_failure_is_submitted_again(tmp_path):
     assert "3 finished" in benchmark("status", out=AWKWARD) and len(events("start")) == 4
 
 
+def test_tasks_share_the_sweeps_compilation_cache_and_keep_to_their_cpus(monkeypatch, tmp_path):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    benchmark(*ONE)
+    until(drained)
+    (event,) = events("end")
+    assert (event["cache"], event["eval_workers"]) == (str(tmp_path / "sweep/.compile-cache"), 1)
+
+
 def test_a_requeued_run_ends_like_an_undisturbed_one():
     words = [*REAL, "--seeds", 0, "--slurm", "--time", 30, "--", *REAL_FLAGS]
     benchmark(*words)

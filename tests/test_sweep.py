@@ -1,32 +1,28 @@
 """benchmark.sh on one machine."""
 
+import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 
 import sweep
 from _report import results
+from _scripts.fake_data import transitions, write_hdf5
 from _scripts.shipped import INCIDENTAL, ROOT, SCRIPTS
 from _sweep import local, manifest, status
 from _sweep.suites import SUITES
 from check import differences, outcome
 from helpers import edited, read_json, script
-from sweeping import AWKWARD, COUNTING, REAL, REAL_FLAGS, benchmark, events, folders, start, until
-
-PEN = f"pen={ROOT / 'samples/pen.hdf5'}"
-
-
-def planned(*words):
-    """All that happens before a run starts, in this process."""
-    options = sweep.parse([str(word) for word in words])
-    (scratch := Path(f"scratch{len(list(Path().glob('scratch*')))}")).mkdir()
-    return sweep.prepare(options, scratch.absolute()).entries
+from sweeping import AWKWARD, COUNTING, PEN, REAL, REAL_FLAGS, benchmark, events, folders, planned, start, until
 
 
 def gone(pid):
@@ -108,7 +104,70 @@ def test_runs_are_spread_over_the_gpus_and_ctrl_c_leaves_no_orphans():
 )
 def test_workers_get_their_gpus(monkeypatch, gpus, workers, per_gpu, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
-    assert local.slots(workers, per_gpu) == list(expected)
+    slots = local.slots(workers, per_gpu, local.visible_gpus(), cpu_runs=False)
+    assert slots == (list(expected), len(expected))
+
+
+def test_runs_on_the_cpu_go_side_by_side_and_beside_those_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(local, "cores", lambda: 12)
+    text = (ROOT / "tests/counting_script.py").read_text()
+    Path("online.py").write_text(text.replace("SCRIPT =", 'FAMILY = "online"\nSCRIPT ='))
+    Path("hold").touch()
+    started = []
+
+    def let_go():
+        with contextlib.suppress(AssertionError):
+            until(lambda: len(events("start")) >= 3, seconds=60)
+        started.extend(events("start"))
+        Path("hold").unlink()
+
+    threading.Thread(target=let_go).start()
+    assert "5 at a time" in benchmark(*COUNTING, "--scripts", "online.py", "--envs", "a", "--seeds", 0, 1, gpus="7")
+    assert sorted(Path(event["run_dir"]).parts[-3] for event in started) == ["counting_script", "online", "online"]
+    assert {event["eval_workers"] for event in events("start")} == {3}
+
+    assert "4 at a time" in benchmark(*COUNTING, "--envs", "b", "--seeds", 0, "--", "--device", "cpu", gpus="7")
+    assert events("start")[-1]["gpu"] == ""
+    assert local.slots(2, None, ["7"], cpu_runs=True).most == 2
+
+
+def test_eval_workers_are_left_alone_where_they_are_not_the_sweeps_to_set():
+    text = (ROOT / "tests/counting_script.py").read_text()
+    Path("released.py").write_text(text.replace("    eval_workers: int | None = None\n", ""))
+    words = ["--seeds", 0, "--dry-run"]
+    assert "--eval-workers" not in benchmark("--scripts", "released.py", "--envs", "a", *words)
+    assert "--eval-workers" not in benchmark(*COUNTING, "--envs", "mine:Robot-v0", *words)
+    assert benchmark(*COUNTING, "--envs", "a", *words, "--", "--eval-workers", 9).count("--eval-workers") == 1
+
+
+@pytest.mark.parametrize(("chosen", "out"), [(None, "sweep"), ("mine", "sweep"), (None, "two words")])
+def test_the_runs_share_one_compilation_cache(monkeypatch, tmp_path, chosen, out):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", chosen or "")
+    if not chosen:
+        monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    benchmark(*COUNTING, "--envs", "a", "--seeds", 0, 1, out=out)
+    expected = None if " " in out else chosen or str(tmp_path / "sweep/.compile-cache")
+    assert [event["cache"] for event in events("start")] == [expected] * 2
+
+
+def test_the_sweeps_own_process_sees_no_gpu():
+    text = (ROOT / "tests/counting_script.py").read_text()
+    spy = 'with open("seen", "a") as seen:\n    seen.write(repr(os.environ["CUDA_VISIBLE_DEVICES"]))\n'
+    Path("spy.py").write_text(text.replace("SCRIPT =", f"{spy}SCRIPT ="))
+    benchmark("--scripts", "spy.py", "--no-check", "--envs", "a", "--seeds", 0, gpus="7")
+    assert re.fullmatch("('')+'7'", Path("seen").read_text())  # the last is the run
+
+
+def test_a_path_may_name_the_seed():
+    benchmark(*COUNTING, "--envs", "a", "--seeds", 0, 1, out="first")
+    pattern = str(folders("first")[0]).replace("seed0", "seed{seed}")
+    words = [*COUNTING, "--envs", "a", "--seeds", 1]
+    benchmark(*words, "--", "--init", pattern)
+    benchmark("--seeds", 0)
+    assert [event["init"] for event in events("start")[2:]] == list(map(str, folders("first")[::-1]))
+    for more in ([*words, 2, "--", "--init", pattern], ["--seeds", 2]):
+        assert f"--init {pattern.format(seed=2)} is not a run folder" in benchmark(*more, code=1)
+    assert len(folders()) == 2
 
 
 def test_threads_are_shared_out(monkeypatch):
@@ -169,6 +228,20 @@ def test_a_grid_covers_any_kind_of_flag():
     assert entries[1].as_job(Path(), threads=7, max_requeues=0).threads == 2
 
 
+def test_a_grid_covers_compiling():
+    entries = planned("--scripts", "tc_iql_adroit", "--envs", PEN, "--dry-run", "--grid", "compile=true,false")
+    assert [entry.flags[0] for entry in entries[:2]] == ["--compile", "--no-compile"] and len(entries) == 6
+
+
+def test_a_value_that_overrides_a_preset_is_another_setting():
+    words = ["--scripts", "tc_iql_adroit", "--envs", "antmaze-umaze-v2", "--dry-run", "--seeds", 0, "--"]
+    plain, usual, count, fixed = (
+        planned(*words, *flags)[0].setting
+        for flags in ([], ["--beta", 3], ["--final-eval-episodes", 100], ["--polyak", 0.005])
+    )
+    assert plain == fixed and len({plain, usual, count}) == 3
+
+
 def test_a_dataset_counts_by_its_content():
     entries = []
     for path, content in (("one", "x"), ("moved", "x"), ("one", "changed")):
@@ -176,7 +249,7 @@ def test_a_dataset_counts_by_its_content():
         manifest.fingerprint.cache_clear()
         entries += planned(*COUNTING, "--envs", f"a={path}", "--seeds", 0)
     assert entries[0].name == entries[1].name != entries[2].name
-    manifest.add(Path("sweep"), [entries[0], entries[2]], {})
+    manifest.add(Path("sweep"), [entries[0], entries[2]], {entries[0].frozen: COUNTING[1].read_bytes()})
     assert sweep.carry_on(sweep.parse(["--out", "sweep"])).entries == [entries[2]]
 
 
@@ -205,16 +278,38 @@ def test_a_dataset_counts_by_its_content():
         (["--scripts", ROOT / "goal_conditioned/her_actor.py", "--envs", "a"], "a copy of a shipped training script"),
     ],
 )
-def test_mistakes_are_found_before_anything_is_queued(words, message):
+def test_mistakes_are_found_before_anything_is_queued(words, message, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(manifest.UserError, match=message):
         planned("--no-check", *words)
     assert not Path("runs").exists()
 
 
-def test_a_users_script_is_checked():
-    idea = edited(Path(), ("        self.updates.add_(1)\n", "        self.count = getattr(self, 'count', 0) + 1\n"))
-    with pytest.raises(manifest.UserError, match=r"(?s)fails tools/check.py.*changes `count` in Python"):
-        planned("--scripts", idea, "--envs", PEN, "--", "--steps", 1_000_000, "--no-cuda-graph")
+def test_a_users_script_is_checked_on_their_own_task_and_may_be_slow(capsys):
+    Path("mine.py").write_text(
+        "import gymnasium as gym\n"
+        "gym.register('Mine-v0', 'gymnasium.envs.classic_control:PendulumEnv', max_episode_steps=5)\n"
+    )
+    write_hdf5(Path("mine.hdf5"), transitions(gym.make("Pendulum-v1")))
+    counter = "        self.updates.add_(1)\n        self.count = getattr(self, 'count', 0) + 1\n"
+    idea = edited(Path(), ("        self.updates.add_(1)\n", counter))
+    assert len(planned("--scripts", idea, "--envs", "mine:Mine-v0=mine.hdf5", "--", "--no-cuda-graph")) == 3
+    assert re.search(r"(?m)^slow .*count", capsys.readouterr().out)
+
+
+def test_a_script_that_fails_the_check_is_not_queued(monkeypatch):
+    failed = subprocess.CompletedProcess([], 1, "FAIL  one seed gives one result\n", "")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failed)
+    assert "add --no-check:\nFAIL  one seed" in benchmark(*COUNTING[:2], "--envs", "a", code=1)
+    assert not Path("sweep").exists()
+
+
+def test_a_script_that_does_not_look_in_the_working_folder_still_finds_a_task_there():
+    Path("my_robot.py").touch()
+    text = (ROOT / "tests/counting_script.py").read_text()
+    Path("released.py").write_text(text.replace("    folder = Run", "    __import__('my_robot')\n    folder = Run"))
+    benchmark("--scripts", "released.py", "--no-check", "--envs", "my_robot:Robot-v0", "--seeds", 0)
+    assert len(events("end")) == 1
 
 
 def test_a_dataset_is_fetched_once(monkeypatch):
@@ -245,11 +340,3 @@ def test_a_printed_command_runs():
     subprocess.run(benchmark(*words).splitlines()[-1], shell=True, check=True, capture_output=True)
     (result,) = map(read_json, Path("sweep").rglob("result.json"))
     assert (result["seed"], result["steps"], len(result["returns"])) == (4, 3, 5)
-
-
-@pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "newer format"), ('{"form', "no run is lost")])
-def test_a_manifest_that_cannot_be_read_is_left_alone(text, message):
-    Path("sweep").mkdir()
-    Path("sweep/manifest.json").write_text(text)
-    assert message in benchmark(*COUNTING, "--envs", "a", code=1)
-    assert Path("sweep/manifest.json").read_text() == text

@@ -31,6 +31,26 @@ class Job(NamedTuple):
     words: list[str]  # the script and its flags
     threads: int
     max_requeues: int
+    cache: str | None = None  # of compiled updates
+    gpu: bool = False  # whether a local run takes one
+
+
+def with_working_folder(cwd: str) -> dict[str, str]:
+    """Lets a script of the first release find the module of a task named module:Task-v0."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), cwd]))}
+
+
+def environment(job: Job) -> dict[str, str]:
+    """The user's own variables win, but for the threads, which the sweep shares out."""
+    variables = {"OMP_WAIT_POLICY": "PASSIVE"}  # spinning cripples a busy machine
+    if job.cache:
+        variables["TORCHINDUCTOR_CACHE_DIR"] = job.cache
+    variables |= os.environ
+    for library in ("OMP", "OPENBLAS", "MKL"):
+        variables[f"{library}_NUM_THREADS"] = str(job.threads)
+    if any(word.startswith("--env=") and ":" in word for word in job.words):
+        variables |= with_working_folder(job.cwd)
+    return variables
 
 
 def write(path: Path, content: bytes) -> None:
@@ -95,13 +115,11 @@ class Supervisor:
 
     def train(self) -> int:
         self.record("running")
-        threads = {f"{library}_NUM_THREADS": str(self.job.threads) for library in ("OMP", "OPENBLAS", "MKL")}
-        threads["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")  # spinning cripples a busy machine
         with (self.folder / LOG).open("ab") as log:
             streams: dict[str, Any] = dict(stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             command = [sys.executable, "-u", *self.job.words]
             cwd = self.job.cwd if Path(self.job.cwd).is_dir() else self.folder  # the sweep may have been moved
-            script = subprocess.Popen(command, cwd=cwd, env=os.environ | threads, **streams)
+            script = subprocess.Popen(command, cwd=cwd, env=environment(self.job), **streams)
         while script.poll() is None and not self.stopping():
             time.sleep(0.05)
         script.terminate()
@@ -161,7 +179,16 @@ def needs_requeue(name: str, restarts: int) -> bool:
     return True
 
 
+def main() -> int | str:
+    try:
+        if sys.argv[1] == "slurm":
+            return run_in_slurm(Path(sys.argv[2]))
+        return run_locally(Job(**json.loads(sys.argv[3])), int(sys.argv[2]))
+    except OSError as error:  # a read-only folder, or a full disk
+        return f"error: {error}"
+    except json.JSONDecodeError:
+        return f"error: {sys.argv[2]} is damaged; repeat the sweep's command"
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "slurm":
-        sys.exit(run_in_slurm(Path(sys.argv[2])))
-    sys.exit(run_locally(Job(**json.loads(sys.argv[3])), int(sys.argv[2])))
+    sys.exit(main())

@@ -1,11 +1,14 @@
 """A sweep's folder: its manifest, its frozen scripts, and the state of each run."""
 
+import ast
 import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
+import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,6 +20,7 @@ from _sweep import job
 
 FORMAT = 1
 FORGOTTEN = ".forgotten"  # the folder for runs that were taken out of the sweep
+CACHE = ".compile-cache"
 STATES = ("finished", "running", "failed", "pending")
 Queue = Mapping[tuple[str, int], str]  # what Slurm says of each array task that it still has
 
@@ -37,27 +41,53 @@ class Entry:
     flags: list[str]
     cwd: str  # which a relative path in a flag starts from
     data: str | None = None  # the dataset's fingerprint
+    adopted: str | None = None  # the folder of the older version's run that it carries on
+
+    @property
+    def own_name(self) -> str:
+        env = re.sub(r"[^\w.-]|^\.", "_", self.env)
+        return f"{self.script}/{env}/seed{self.seed}-{self.setting}"
 
     @property
     def name(self) -> str:
         """Its folder, within the sweep's."""
-        env = re.sub(r"[^\w.-]|^\.", "_", self.env)
-        return f"{self.script}/{env}/seed{self.seed}-{self.setting}"
+        return self.adopted or self.own_name
 
     @property
     def frozen(self) -> str:
         return f"scripts/{self.code}/{self.script}.py"
 
     def value_of(self, flag: str) -> str | None:
-        pairs = zip(self.flags, [*self.flags[1:], ""], strict=False)
+        flags = self.flags_for_seed()
+        pairs = zip(flags, [*flags[1:], ""], strict=False)
         values = [word.partition("=")[2] or following for word, following in pairs if word.partition("=")[0] == flag]
         return values[-1] if values else None
 
-    def as_job(self, out: Path, threads: int, max_requeues: int) -> job.Job:
+    def flags_for_seed(self) -> list[str]:
+        return [word if word.startswith("--dataset=") else fill_seed(word, self.seed) for word in self.flags]
+
+    def as_job(self, out: Path, threads: int, max_requeues: int, eval_workers: int | None = None) -> job.Job:
+        """The run's own --threads and --eval-workers win."""
+        words = [str(out / self.frozen), f"--env={self.env}", f"--seed={self.seed}", *self.flags_for_seed()]
         given = self.value_of("--threads")
-        words = [str(out / self.frozen), f"--env={self.env}", f"--seed={self.seed}", *self.flags]
-        words += [*([] if given else [f"--threads={threads}"]), f"--run-dir={out / self.name}"]
-        return job.Job(str(out / self.name), self.cwd, words, int(given or threads), max_requeues)
+        if not given:
+            words.append(f"--threads={threads}")
+        if eval_workers and not self.value_of("--eval-workers"):
+            words.append(f"--eval-workers={eval_workers}")
+        if self.adopted:
+            words.append("--resume")
+        words.append(f"--run-dir={out / self.name}")
+        return job.Job(str(out / self.name), self.cwd, words, int(given or threads), max_requeues, compile_cache(out))
+
+
+def fill_seed(text: str, seed: int) -> str:
+    return text.replace("{seed}", str(seed))
+
+
+def compile_cache(out: Path) -> str | None:
+    """None leaves PyTorch its own cache. It puts the path in the compiler's command unquoted."""
+    cache = str(out.absolute() / CACHE)
+    return cache if re.fullmatch(r"[\w/.+@-]+", cache) else None
 
 
 def by_flag(words: list[str]) -> list[list[str]]:
@@ -92,7 +122,8 @@ def fingerprint(dataset: str | None) -> str | None:
 
 def with_seeds(entries: list[Entry], seeds: list[int]) -> list[Entry]:
     """Seed by seed, so that a sweep that is cut short has something of everything."""
-    return list({each.name: each for seed in seeds for each in (replace(e, seed=seed) for e in entries)}.values())
+    seeded = [replace(entry, seed=seed, adopted=None) for seed in seeds for entry in entries]
+    return list({entry.name: entry for entry in seeded}.values())
 
 
 def load(out: Path) -> list[Entry]:
@@ -105,7 +136,15 @@ def load(out: Path) -> list[Entry]:
             raise UserError(f"{path} is in a newer format; update these tools")
         return [Entry(**run) for run in content["runs"]]
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Remove it and repeat the sweep: no run is lost.") from error
+        raise UserError(f"{path} is damaged. Remove it and repeat the sweep: no run is lost.") from error
+
+
+def check_writable(out: Path) -> None:
+    nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UserError(f"cannot write to {nearest}: {error.strerror}; change --out") from error
 
 
 @contextlib.contextmanager
@@ -117,16 +156,45 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def add(out: Path, entries: list[Entry], sources: dict[str, bytes]) -> None:
-    """Call it with the lock held. `sources` has the text of each frozen script, which is never replaced."""
+    """Call it with the lock held. `sources` has the text of each frozen script. It replaces an earlier text of the
+    same version, which differs in nothing that decides a result, so unfinished runs get the mended one."""
     for name, source in sources.items():
         if not (out / name).exists():
             job.write(out / name, source)
-    save(out, list({entry.name: entry for entry in [*load(out), *entries]}.values()))
+        elif (out / name).read_bytes() != source:
+            job.write(out / name, source)
+            print(f"{out / name} is brought up to date for unfinished runs; it is the same version")
+    # A run that adopts a folder takes the place of that folder's entry, and of its own earlier one
+    by_folder = {entry.name: entry for entry in [*load(out), *entries]}
+    folders = {entry.own_name: entry.name for entry in entries}
+    save(out, [entry for entry in by_folder.values() if folders.get(entry.own_name, entry.name) == entry.name])
 
 
 def save(out: Path, entries: list[Entry]) -> None:
-    content = {"format": FORMAT, "runs": [asdict(entry) for entry in entries]}
-    job.write(out / "manifest.json", json.dumps(content, indent=1).encode())
+    runs = [asdict(entry) for entry in entries]
+    for run in runs:
+        if not run["adopted"]:
+            del run["adopted"]
+    job.write(out / "manifest.json", json.dumps({"format": FORMAT, "runs": runs}, indent=1).encode())
+
+
+def check_frozen(path: Path) -> None:
+    """A script ends by calling `main`, so one that is cut short does not."""
+    with contextlib.suppress(OSError, ValueError, SyntaxError):
+        for statement in ast.parse(path.read_bytes()).body:
+            if re.match(r"(?s)if __name__ == .*\(", ast.unparse(statement)):
+                return
+    raise UserError(f"{path} is damaged or missing. Give --scripts again, or put a run's script.py in its place.")
+
+
+def set_aside(out: Path, names: list[str]) -> Path:
+    """Move run folders out of the sweep and its report. Returns where to."""
+    place = out / FORGOTTEN / uuid.uuid4().hex[:8]
+    for name in names:
+        if (out / name).exists():
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            (out / name).rename(place / name)
+    return place
 
 
 def arrays(out: Path) -> list[str]:
@@ -141,10 +209,18 @@ class State(NamedTuple):
     queued: bool = False
 
 
+def state_of_result(path: Path) -> State:
+    try:
+        json.loads(path.read_bytes())
+    except ValueError:
+        return State("failed", f"{path} is damaged; remove it, and the sweep evaluates the run again")
+    return State("finished")
+
+
 def state(folder: Path, queue: Queue | None) -> State:
     """`queue` is None if Slurm was not asked."""
     if (folder / "result.json").exists():
-        return State("finished")
+        return state_of_result(folder / "result.json")
     record = job.read_record(folder)
     last, task = record.get("state"), (record.get("array", ""), record.get("task", 0))
     if last == "failed" and not (queue or {}).get(task, "").startswith("PENDING"):

@@ -3,7 +3,6 @@
 import argparse
 import re
 import sys
-import uuid
 from pathlib import Path
 
 from _sweep import job, manifest, slurm
@@ -53,18 +52,21 @@ def forget(words: list[str]) -> None:
     if not (entries_of(out) and wanted):
         raise UserError("say which runs to forget, in words from `status`, such as: failed")
     with manifest.locked(out):
-        entries, queue, kept = entries_of(out), slurm.queue(out), []
-        marks, place = manifest.marks(entries), out / manifest.FORGOTTEN / uuid.uuid4().hex[:8]
+        entries = entries_of(out)
+        queue = slurm.queue(out)
+        marks = manifest.marks(entries)
+        kept = []
+        forgotten = []
         for entry in entries:
             state = manifest.state(out / entry.name, queue)
             own = {state.name, *re.split(r"[\s/]", f"{entry.name} {marks[entry.name]}"), f"@{entry.code[:6]}"}
             if state.name in ("finished", "running") or state.queued or not wanted <= own:
                 kept.append(entry)
-            elif (out / entry.name).exists():
-                (place / entry.name).parent.mkdir(parents=True, exist_ok=True)
-                (out / entry.name).rename(place / entry.name)
+            else:
+                forgotten.append(entry.name)
+        place = manifest.set_aside(out, forgotten)
         manifest.save(out, kept)
-    print(f"forgot {len(entries) - len(kept)} runs" + f"; their folders are in {place}" * place.exists())
+    print(f"forgot {len(forgotten)} runs" + f"; their folders are in {place}" * place.exists())
 
 
 COMMANDS = {"status": status, "forget": forget}
