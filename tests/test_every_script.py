@@ -32,6 +32,7 @@ DOWN = dict(
     ratio_max=9.0,
 )
 CONTEXTS = {
+    "offline/cql.py": [dict(lagrange=True, calibrate=True)],
     "offline/hybrid_iql_td3_bc.py": [dict(preset="walker2d", warmup_steps=2, margin=0.0)],
     "offline/sgc_td3_bc.py": [dict(critic_lr=0.03)],
     "offline/task_adaptive.py": [dict(mode="td3_bc")],

@@ -12,9 +12,10 @@ class Suite(NamedTuple):
 
 
 BASELINES = ["iql", "td3_bc", "rebrac", "bc"]
+ACTOR_CRITICS = ["cql", "awac", "edac"]  # these have published settings for Adroit, locomotion and AntMaze
 SUITES = {
     "adroit": Suite(
-        ["tc_iql_adroit", "custom_adroit", "astar_iql_adroit", *BASELINES, "fql", "dt"],
+        ["tc_iql_adroit", "custom_adroit", "astar_iql_adroit", *BASELINES, *ACTOR_CRITICS, "fql", "dt"],
         [
             f"{task}-{kind}-v1"
             for task in ("pen", "door", "hammer", "relocate")
@@ -22,7 +23,7 @@ SUITES = {
         ],
     ),
     "locomotion": Suite(
-        ["sgc_td3_bc", "hybrid_iql_td3_bc", "task_adaptive", *BASELINES, "dt"],
+        ["sgc_td3_bc", "hybrid_iql_td3_bc", "task_adaptive", *BASELINES, *ACTOR_CRITICS, "dt"],
         [
             f"{task}-{kind}-v2"
             for task in ("halfcheetah", "hopper", "walker2d")
@@ -31,7 +32,7 @@ SUITES = {
     ),
     "ant": Suite(BASELINES, [f"ant-{kind}-v2" for kind in ("medium", "medium-replay", "medium-expert")]),
     "antmaze": Suite(
-        [*BASELINES, "fql", "dt"],
+        [*BASELINES, *ACTOR_CRITICS, "fql", "dt"],
         [
             f"antmaze-{kind}-v2"
             for kind in ("umaze", "umaze-diverse", "medium-play", "medium-diverse", "large-play", "large-diverse")
