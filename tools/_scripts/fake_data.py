@@ -13,6 +13,7 @@ from _scripts.blocks import family
 # Each is used where a script has the flag. There are enough steps for ten replays of each of two graphs.
 SMALL = dict(hidden_dim=16, batch_size=32, steps=32, warmup_steps=2, device="cpu", threads=1, track=False)
 SMALL |= dict(eval_every=16, eval_episodes=1, final_eval_episodes=1, log_every=1)
+SMALL |= dict(offline_steps=5, utd=2)  # so that most of a fine-tuning run is online
 ONLINE = dict(steps=512, eval_every=256, rollout_steps=64, num_envs=1, epochs=2, num_minibatches=4, batch_size=None)
 GOALS = dict(steps=400, eval_every=200, num_envs=1, updates_per_cycle=2, buffer_size=80)
 ATARI = dict(batch_size=4, eval_max_frames=80)
