@@ -116,21 +116,38 @@ def test_acting_in_numpy_is_the_network(activation):
     np.testing.assert_allclose(script(PPO).in_numpy(net, torch.device("cpu"))(x.numpy()), net(x).detach(), atol=1e-6)
 
 
+@pytest.mark.parametrize("way", ["descend", "written out", "backward"])
 @pytest.mark.parametrize("clip", [0.01, math.inf])
-def test_flat_adam_is_adam_with_a_clip(clip):
-    net, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(5, 3)
+def test_flat_adam_is_adam_with_a_clip(clip, way, monkeypatch):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
     twin = copy.deepcopy(net)
-    flat, plain = (
-        script(PPO).FlatAdam(net.parameters(), 0.1, eps=1e-2),
-        torch.optim.Adam(twin.parameters(), 0.1, eps=1e-2),
-    )
+    x = torch.randn(5, 3)
+    flat = script(PPO).FlatAdam(net.parameters(), 0.1, eps=1e-2)
+    plain = torch.optim.Adam(twin.parameters(), 0.1, eps=1e-2)
+
+    def by_backward(optimizer, network):
+        optimizer.zero_grad()
+        network(x).square().sum().backward()
+        norm = nn.utils.clip_grad_norm_(network.parameters(), clip)
+        optimizer.step()
+        return norm
+
     for _ in range(4):
-        flat.descend(net(x).square().sum(), clip)
-        plain.zero_grad()
-        twin(x).square().sum().backward()
-        nn.utils.clip_grad_norm_(twin.parameters(), clip)
-        plain.step()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.compiler, "is_compiling", lambda: way == "written out")
+            norm = by_backward(flat, net) if way == "backward" else flat.descend(net(x).square().sum(), clip)
+        torch.testing.assert_close(norm, by_backward(plain, twin), atol=0, rtol=1e-4)
     torch.testing.assert_close(net.state_dict(), twin.state_dict())
+
+
+def test_a_copy_of_the_agent_has_statistics_of_its_own_that_follow_its_tensor():
+    agent = agent_of("ppo")
+    twin = script(PPO).cpu_copy(agent)
+    agent.obs_stats.add(np.full((100, 5), 3.0))
+    assert twin.obs_stats.mean.tolist() == [0] * 5
+    twin.load_state_dict(agent.state_dict())
+    assert twin.obs_stats.mean == pytest.approx([3] * 5)
 
 
 def with_spread(spread, temperature):
@@ -235,6 +252,48 @@ def test_which_advantages_are_clipped(name, clipped):
     )
 
 
+@pytest.mark.parametrize("name", ["ppo", "awcpo", "awcpo_entropy", "rpo", "atrpo_en"])
+def test_the_clip_fraction_counts_both_sides(name):
+    agent = agent_of(name)
+    ratio = torch.tensor([0.5, 0.79, 0.81, 0.95, 1, 1.19, 1.21, 1.39])  # a KL that takes ATRPO-EN's ε to 0.4
+    logs = agent.update(batch_for(agent, ratio.log()))
+    assert logs["clip_fraction"].item() == (1 / 8 if name == "atrpo_en" else 4 / 8)
+
+
+@pytest.mark.parametrize(("value", "explained"), [([0, 2, 4], 1), ([9, 9, 9], 0), ([0, 1, 2], 0.75), ([4, 2, 0], -3)])
+def test_explained_variance(value, explained):
+    batch = script(PPO).Batch(None, None, None, torch.tensor(value), None, torch.tensor([0.0, 2, 4]))
+    assert script(PPO).explained_variance(batch).item() == pytest.approx(explained)
+
+
+def test_the_diagnostics_are_logged():
+    rows = metrics(Checker(ROOT / PPO, Path(), env="Pendulum-v1").train("run", steps=64))
+    (row,) = [row for row in rows if "train/policy_loss" in row]
+    assert row["train/grad_norm"] > 0 and 0 <= row["train/clip_fraction"] <= 1 and row["train/explained_variance"] < 1
+
+
+@pytest.mark.parametrize(("steps", "compiled"), [(100_000, False), (1_000_000, True)])
+def test_only_a_long_run_is_compiled_by_default(steps, compiled):
+    minibatches = script(PPO).Minibatches(agent_of("ppo", steps=steps), 64, True)
+    assert bool(minibatches.update.compiled) == compiled
+
+
+def test_bfloat16_is_for_hidden_layers_and_the_ratio_still_starts_at_one():
+    agent = agent_of("ppo", precision="bfloat16", compile=False)
+    agent.actor[-1].weight.data *= 100
+    agent.log_std.data.fill_(-3)  # so that the mean's rounding would show in ρ
+    obs = torch.randn(64, 1, 5)
+    sample = agent.actor(obs).detach() + 0.05 * torch.randn(64, 1, 2)
+    zero = torch.zeros(64, 1)
+    batch = agent.prepare(script(PPO).Rollout(obs, sample, torch.randn(64, 1), obs, zero, zero))
+    dtypes = []
+    for layer in (agent.actor[0], agent.actor[-1], agent.value[0], agent.value[-1]):
+        layer.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+    logs = script(PPO).Minibatches(agent, 64, True).epoch(batch)
+    assert dtypes == [torch.bfloat16, torch.float32] * 2
+    assert logs["approx_kl"] < 1e-6 and {x.dtype for x in logs.values()} == {torch.float32}
+
+
 def test_the_value_loss_without_its_clip_is_the_plain_square():
     agent = agent_of("ppo", clip_vloss=False)
     batch = batch_for(agent)._replace(value=torch.full((8,), 9.0))
@@ -268,7 +327,7 @@ def test_a_copy_with_its_own_network_and_optimiser_passes_the_checks(tmp_path):
     update = "        value_loss = self.value_loss(batch)\n"
     own = "        self.model = nn.Linear(obs_dim, 1)\n        self.mine = FlatAdam(self.model.parameters(), 0.1)\n"
     step = "        self.mine.descend(self.model(batch.obs).square().mean())\n"
-    path = edited(tmp_path, ("\n    def act(", f"{own}\n    def act("), (update, update + step), name=PPO)
+    path = edited(tmp_path, ("\n    def normalize(", f"{own}\n    def normalize("), (update, update + step), name=PPO)
     checker = Checker(path, tmp_path, env="Pendulum-v1")
     checker.resuming_equals_no_interruption()
     checker.graph_replay_equals_eager()
@@ -277,17 +336,17 @@ def test_a_copy_with_its_own_network_and_optimiser_passes_the_checks(tmp_path):
 
 def stop_everyone(number, module):
     """A signal in mid-rollout: to the workers too, as from Ctrl-C or Slurm, unless it is a kill."""
-    tally = module.Collector.tally
+    log_episodes = module.Environments.log_episodes
 
-    def patched(collector, reward, ended, run):
-        workers = [process.pid for process in collector.envs.processes]
+    def patched(envs, reward, ended, run):
+        workers = [process.pid for process in envs.vector.processes]
         Path("workers").write_text(" ".join(map(str, workers)))
         for pid in [*workers * (number != signal.SIGKILL), os.getpid()] if run.step else []:
             os.kill(pid, number)
-        collector.envs.call("spec")
-        return tally(collector, reward, ended, run)
+        envs.vector.call("spec")
+        log_episodes(envs, reward, ended, run)
 
-    module.Collector.tally = patched
+    module.Environments.log_episodes = patched
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 75), (signal.SIGKILL, -signal.SIGKILL)])
@@ -305,7 +364,12 @@ def test_subprocesses_change_nothing_and_end_with_the_run(number, code):
 
 def kill_a_worker(module):
     restart = module.Collector.restart
-    module.Collector.restart = lambda collector, step: restart(collector, step) or collector.envs.processes[1].kill()
+
+    def patched(collector, step):
+        restart(collector, step)
+        collector.envs.vector.processes[1].kill()
+
+    module.Collector.restart = patched
 
 
 def test_a_worker_that_dies_ends_the_run():

@@ -98,14 +98,16 @@ def test_rebrac_update(monkeypatch):
     np.testing.assert_allclose(agent.act(arrays["eval/obs"].float()).detach(), arrays["eval/action"], **TOLERANCE)
 
 
+@pytest.mark.parametrize("as_compiled", [False, True])
 @pytest.mark.parametrize("name", ONLINE_CASES)
-def test_online_update(name):
+def test_online_update(name, as_compiled, monkeypatch):
     module, arrays = script(f"online/{name}_continuous.py"), reference(name)
     data = {key.replace("return", "returns"): value.float() for key, value in section(arrays, "data").items()}
     bound = np.ones(data["sample"].shape[1])
     agent = build(
         module, arrays, dict(lr=1e-2), dict(obs_dim=data["obs"].shape[1], action_low=-bound, action_high=bound)
     )
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: as_compiled)  # FlatAdam is then written out
     compare(agent, arrays, lambda _, rows: agent.update(module.Batch(**{key: x[rows] for key, x in data.items()})))
 
 
