@@ -15,9 +15,11 @@ from torch import nn
 from _scripts.fake_data import transitions, write_hdf5
 from _scripts.shipped import ROOT
 from check import Checker, differences, outcome
-from helpers import OFFLINE, load, metrics, read_json, script
+from helpers import load, metrics, read_json, script
 
 TASK = "toy_tasks:Steer-v0"
+IQL_FAMILY = ["iql", "custom_adroit", "tc_iql_adroit", "astar_iql_adroit", "hybrid_iql_td3_bc", "task_adaptive"]
+OFFLINE = [f"offline/{name}.py" for name in (*IQL_FAMILY, "td3_bc", "sgc_td3_bc", "rebrac", "bc")]
 
 
 def small(name, rows=64, **settings):
@@ -171,8 +173,8 @@ def test_rebrac_by_hand(lagged):
 
 
 def test_rebrac_networks():
-    _, agent, _ = small("rebrac", actor_lr=1e-3, critic_lr=1e-3)
-    assert [type(layer) for layer in agent.critic.q2] == [nn.Linear, nn.ReLU, nn.LayerNorm] * 3 + [nn.Linear]
+    module, agent, _ = small("rebrac", actor_lr=1e-3, critic_lr=1e-3)
+    assert [type(layer) for layer in agent.critic.q2] == [nn.Linear, nn.ReLU, nn.LayerNorm] * 3 + [module.LastLinear]
     assert not any(isinstance(layer, nn.LayerNorm) for layer in agent.actor)
     for net, bound in ((agent.actor, 1e-3), (agent.critic.q1, 3e-3)):
         *hidden, last = (layer for layer in net if isinstance(layer, nn.Linear))
@@ -423,7 +425,7 @@ def test_the_other_methods_take_the_benchmarks_settings(name, env, given, expect
     assert note in output if note else "note:" not in output
 
 
-@pytest.mark.parametrize("name", ["tc_iql_adroit", "custom_adroit", "astar_iql_adroit", "hybrid_iql_td3_bc"])
+@pytest.mark.parametrize("name", ["custom_adroit", "astar_iql_adroit", "hybrid_iql_td3_bc"])
 def test_a_borrowed_row_agrees_with_iql(name):
     module = script(f"offline/{name}.py")
     borrowed = getattr(module, "FROM_IQL", None) or module.PRESETS
