@@ -19,6 +19,7 @@ import tyro
 
 from _scripts.blocks import family
 from _scripts.shipped import INCIDENTAL, ROOT, SCRIPTS, load_script
+from _scripts.their_flags import translate
 from _sweep.manifest import Entry, UserError, by_flag, fingerprint
 
 OWNED = {"env": "--envs", "seed": "--seeds", "run_dir": "--out"}  # a script's flag, and the sweep's option for it
@@ -96,6 +97,8 @@ class Script:
             if not {name, name.removeprefix("no_"), name.partition(".")[0]} & set(self.fields):
                 matches = difflib.get_close_matches(name, self.fields, n=1)
                 hint = "".join(f" Did you mean --{match.replace('_', '-')}?" for match in matches)
+                if theirs := translate([flag], list(self.fields)):
+                    hint = f" {theirs.strip()}"
                 raise UserError(f"{self.path.name} has no flag {flag}.{hint}")
         try:
             with contextlib.redirect_stderr(io.StringIO()) as message:
