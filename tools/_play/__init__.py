@@ -1,0 +1,1 @@
+"""What tools/play.py needs to export a policy."""
