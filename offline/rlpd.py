@@ -887,9 +887,12 @@ def minari_env(folder: Path, options: Json) -> tuple[Any, list[float]]:
     source = minari.MinariDataset(folder)
     if source.env_spec is None:
         raise UserError(f"{folder} does not record its environment; give that as --env, and this as --dataset")
+    spec = source._eval_env_spec or source.env_spec
     for wrapper in source.env_spec.additional_wrappers:
         if wrapper.name in ("NormalizeObservation", "NormalizeReward"):
             raise UserError(f"{folder} was recorded under {wrapper.name}, whose statistics are lost; record it without")
+    onlookers = ("Monitor", "RecordVideo")  # the first cannot be rebuilt, and the second writes files
+    spec.additional_wrappers = tuple(each for each in spec.additional_wrappers if each.name not in onlookers)
     reference = [source.storage.metadata.get(key, math.nan) for key in ("ref_min_score", "ref_max_score")]
     return source.recover_environment(eval_env=True, **options), reference
 
@@ -904,7 +907,10 @@ def flatten_minari(folder: Path, env: Any) -> dict[str, np.ndarray]:
     theirs, ours = dataset.action_space, env.action_space
     if theirs.shape != ours.shape or not np.allclose([theirs.low, theirs.high], [ours.low, ours.high]):
         raise ValueError(f"its actions are in {theirs} and the task's in {ours}; check --env")
-    check_memory(24 * dataset.total_steps * gym.spaces.flatdim(env.observation_space), "use fewer rows")
+    size = gym.spaces.flatdim(env.observation_space)
+    if gym.spaces.flatdim(dataset.observation_space) != size:
+        raise ValueError(f"its observations are not the task's {size} numbers; give --env a task that has the same")
+    check_memory(24 * dataset.total_steps * size, "use fewer rows")
     space = env.metadata["nested"] or dataset.observation_space  # in the task's order of keys
     episodes = []
     for episode in dataset:
@@ -946,7 +952,7 @@ def read_dataset(args: Args) -> Recording:
         raise UserError(f"{args.dataset} does not exist; check --dataset")
     source: Json = {"name": Path(args.dataset).name if args.dataset else args.env}
     with make_env(args.env, args.dataset) as env, contextlib.ExitStack() as stack:
-        try_env(env)
+        try_env(env, steps=1000 if ":" in args.env else 1)
         where: Any = args.dataset or args.env
         stack.enter_context(blame(f"cannot read {where}"))
         try:
@@ -977,13 +983,20 @@ def read_dataset(args: Args) -> Recording:
     return recording
 
 
-def try_env(env: Any) -> None:
+def try_env(env: Any, steps: int) -> None:
     """So that a broken task fails now, and not at the first evaluation."""
+    action = np.zeros_like(env.action_space.low).clip(env.action_space.low, env.action_space.high)
     with blame(f"{env.metadata['name']} does not follow Gymnasium's interface"):
-        first, _ = env.reset(seed=0)
-        second, *_ = env.step(np.zeros_like(env.action_space.low).clip(env.action_space.low, env.action_space.high))
-        if not first.size == second.size == gym.spaces.flatdim(env.observation_space):
-            raise ValueError(f"it gave an observation of shape {second.shape} for {env.observation_space}")
+        seen = [env.reset(seed=0)[0]]
+        for _ in range(steps):
+            obs, _, terminated, truncated, _ = env.step(action)
+            seen.append(obs)
+            if terminated or truncated:
+                break
+    for obs in seen:
+        if obs.size != gym.spaces.flatdim(env.observation_space):
+            shapes = f"{obs.shape}, where its space has {env.observation_space.shape}"
+            raise UserError(f"{env.metadata['name']} gave an observation of shape {shapes}")
 
 
 def open_arrays(path: Path, env: Any, stack: contextlib.ExitStack) -> Any:
@@ -1546,6 +1559,15 @@ def put(slot: Slot, value: Any) -> None:
         slot.holder[slot.key] = value
 
 
+def is_unsavable(value: Any) -> bool:
+    """Whether it may have a state that can be neither looked into nor packed, as an iterator has."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "biufc"
+    packed = (Tensor, torch.Generator, np.random.Generator, dict, list, tuple, deque, set, int, float, str)
+    constant = (*CODE, type(None), torch.device, torch.dtype, np.dtype, Path, range, slice, bytes)
+    return not (isinstance(value, packed + constant) or callable(value) or slots_in(value))
+
+
 def fingerprint(packed: Any) -> Any:
     """Differs when a value has changed or a tensor has been replaced by another."""
     match packed:
@@ -1571,29 +1593,6 @@ class State:
     def slots(self) -> list[Slot]:
         seen: set[int] = set()
         return [*walk(self.agent, "", seen), *walk(self.buffer, BUFFER, seen)]
-
-    def unsavable(self) -> list[str]:
-        constants = (*CODE, torch.device, torch.dtype, Path, range, slice, bytes, np.dtype)
-        savable = (
-            Tensor,
-            torch.Generator,
-            np.random.Generator,
-            dict,
-            list,
-            tuple,
-            deque,
-            set,
-            type(None),
-            int,
-            float,
-            str,
-        )
-        return [
-            name
-            for name, _, _, value in self.first_slots
-            if not (isinstance(value, constants + savable) or callable(value) or slots_in(value))
-            and not (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc")
-        ]
 
     def save(self, folder: Path, progress: Json) -> None:
         tensors = held(self.agent, Tensor)
@@ -1975,8 +1974,9 @@ class Run:
 
     def restore(self, changes: list[str]) -> int:
         """Go back to the checkpoint, if there is one. Returns the size that metrics.jsonl had then."""
-        for name in self.state.unsavable():
-            say(f"warning: `{name}` cannot be saved, so a resumed run starts it afresh")
+        for slot in self.state.first_slots:
+            if is_unsavable(slot.value):
+                say(f"warning: `{slot.name}` cannot be saved, so a resumed run starts it afresh")
         state = {"step": 0, "stride": 0, "metrics_size": 0}
         if (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
             state = self.state.load(self.folder, to_train=True)
@@ -2058,7 +2058,7 @@ class Run:
         result = self.play(play)
         self.evaluating = False
         self.clock = time.perf_counter()
-        self.logger.log(self.step, "eval", result | {"returns": None})
+        self.logger.log(self.step, "eval", {key: x for key, x in result.items() if not isinstance(x, str | list)})
         if self.step + self.stride <= self.args.steps:
             say(f"step {self.step:,}: {describe(result)}")
         return result
@@ -2112,8 +2112,8 @@ def cpu_copy(agent: Any) -> Any:
             copies[id(slot.value)] = slot.value.detach().to("cpu", copy=True)
         elif isinstance(slot.value, torch.device):
             copies[id(slot.value)] = torch.device("cpu")
-        elif isinstance(slot.value, torch.optim.Optimizer | Iterator | types.ModuleType):
-            copies[id(slot.value)] = slot.value  # acting has no use for these
+        elif isinstance(slot.value, torch.optim.Optimizer | types.ModuleType) or is_unsavable(slot.value):
+            copies[id(slot.value)] = slot.value  # these need not or cannot be copied
     return deepcopy(agent, copies).eval()
 
 

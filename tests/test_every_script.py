@@ -33,6 +33,10 @@ DOWN = dict(
 )
 CONTEXTS = {
     "offline/cql.py": [dict(lagrange=True, calibrate=True)],
+    "offline/iql_finetune.py": [dict(buffer_size=1, dataset_share=0.5, deterministic=True)],
+    "offline/cal_ql_finetune.py": [dict(buffer_size=1, lagrange=True)],
+    "offline/fql_finetune.py": [dict(buffer_size=1, dataset_share=0.5)],
+    "offline/rlpd.py": [dict(buffer_size=1)],
     "offline/hybrid_iql_td3_bc.py": [dict(preset="walker2d", warmup_steps=2, margin=0.0)],
     "offline/sgc_td3_bc.py": [dict(critic_lr=0.03)],
     "offline/task_adaptive.py": [dict(mode="td3_bc")],

@@ -50,6 +50,14 @@ SUITES = {
             *(f"puzzle-{size}-play-singletask-v0" for size in ("3x3", "4x4")),
         ],
     ),
+    "finetune": Suite(  # CORL's tasks; each script's defaults are its published protocol
+        ["iql_finetune", "cal_ql_finetune", "fql_finetune", "rlpd"],
+        [
+            *(f"antmaze-{kind}-v2" for kind in ("umaze", "umaze-diverse", "medium-play", "medium-diverse")),
+            *(f"antmaze-large-{kind}-v2" for kind in ("play", "diverse")),
+            *(f"{task}-cloned-v1" for task in ("pen", "door", "hammer", "relocate")),
+        ],
+    ),
     "online": Suite(
         [f"{method}_continuous" for method in ("ppo", "awcpo", "awcpo_entropy", "rpo", "atrpo_en")],
         ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"],
