@@ -1257,7 +1257,7 @@ def check_order(obs: np.ndarray, last: np.ndarray) -> None:
                 raise ValueError(f"its rows seem to come from {lag} environments in turn.\n{CONVERT}")
     if obs.size and (one_step > obs.var(0)).all():
         lengths = np.diff(np.flatnonzero(last), prepend=-1)
-        if np.bincount(lengths, minlength=3)[2:].max() < 2 + len(lengths) / 5:
+        if np.bincount(lengths, minlength=3)[2:].max() < 2 + 0.3 * len(lengths):
             raise ValueError("its rows do not seem to be in time order; sort them, or add 'next_observations'")
         say("warning: neighbouring observations are unrelated. Are the rows in time order?")
 
@@ -1375,6 +1375,7 @@ def blank_transitions(folder: Path) -> Batch:
 import ast
 import contextlib
 import difflib
+import gc
 import hashlib
 import importlib.metadata
 import io
@@ -1461,11 +1462,14 @@ def set_up(args: Args, prefer_gpu: bool = True) -> torch.device:
     device = choose_device(args.device, prefer_gpu)
     check_sizes(args, device)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default one
+        with blame(f"PyTorch {torch.__version__} cannot use {device}"):  # it may be too old, or taken
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default one
+            torch.ones(1, device=device).item()
+        torch.backends.cudnn.deterministic = True
         torch.backends.cuda.matmul.allow_tf32 = args.precision == "tf32"
         torch.backends.cudnn.allow_tf32 = args.precision == "tf32"
-        warnings.filterwarnings("ignore", ".*capturable=True")  # Adam's complaint about warm-up
+        warnings.filterwarnings("ignore", ".*(capturable=True|TensorFloat32)")  # advice that we have weighed
     elif __name__ == "__main__":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or PyTorch takes GPU memory that it never uses
     torch.set_num_threads(args.threads)
@@ -1473,6 +1477,8 @@ def set_up(args: Args, prefer_gpu: bool = True) -> torch.device:
     torch.manual_seed(args.seed)
     seed_everything(args.seed)
     say(f"device: {device}")
+    if device.type == "cpu" and args.precision == "tf32":
+        say("note: --precision tf32 is float32 on a CPU")
     return device
 
 
@@ -2356,6 +2362,7 @@ def accelerate(update: Callable[..., Json], agent: nn.Module, args: Args, update
 def capture(update: Callable[[], Json]) -> tuple[Callable[[], None], Json]:
     """Record the kernels of one update without running them. Returns the replay, and the tensors
     that it fills."""
+    gc.collect()  # an old graph that was freed during the capture would spoil it
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     before = generator.clone_state()
     graph = torch.cuda.CUDAGraph()
@@ -2391,7 +2398,8 @@ class Graphed:
         if compiled:
             torch._dynamo.config.trace_autograd_ops = True
             torch._dynamo.config.side_effect_replay_policy = "error"  # so a Python counter fails at once
-            self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+            options: Json = {"compile_threads": 1, "deterministic": True}  # no kernel is chosen by its timing
+            self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options=options)
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[Callable[[], None], Json]] = {}
         self.watched: list[tuple[Slot, int]] = []

@@ -803,6 +803,7 @@ def as_policy(agent: Agent, spaces: Json) -> AgentPolicy:
 import ast
 import contextlib
 import difflib
+import gc
 import hashlib
 import importlib.metadata
 import io
@@ -889,11 +890,14 @@ def set_up(args: Args, prefer_gpu: bool = True) -> torch.device:
     device = choose_device(args.device, prefer_gpu)
     check_sizes(args, device)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default one
+        with blame(f"PyTorch {torch.__version__} cannot use {device}"):  # it may be too old, or taken
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default one
+            torch.ones(1, device=device).item()
+        torch.backends.cudnn.deterministic = True
         torch.backends.cuda.matmul.allow_tf32 = args.precision == "tf32"
         torch.backends.cudnn.allow_tf32 = args.precision == "tf32"
-        warnings.filterwarnings("ignore", ".*capturable=True")  # Adam's complaint about warm-up
+        warnings.filterwarnings("ignore", ".*(capturable=True|TensorFloat32)")  # advice that we have weighed
     elif __name__ == "__main__":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or PyTorch takes GPU memory that it never uses
     torch.set_num_threads(args.threads)
@@ -901,6 +905,8 @@ def set_up(args: Args, prefer_gpu: bool = True) -> torch.device:
     torch.manual_seed(args.seed)
     seed_everything(args.seed)
     say(f"device: {device}")
+    if device.type == "cpu" and args.precision == "tf32":
+        say("note: --precision tf32 is float32 on a CPU")
     return device
 
 
@@ -1157,6 +1163,15 @@ def put(slot: Slot, value: Any) -> None:
         slot.holder[slot.key] = value
 
 
+def is_unsavable(value: Any) -> bool:
+    """Whether it may have a state that can be neither looked into nor packed, as an iterator has."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "biufc"
+    packed = (Tensor, torch.Generator, np.random.Generator, dict, list, tuple, deque, set, int, float, str)
+    constant = (*CODE, type(None), torch.device, torch.dtype, np.dtype, Path, range, slice, bytes)
+    return not (isinstance(value, packed + constant) or callable(value) or slots_in(value))
+
+
 def fingerprint(packed: Any) -> Any:
     """Differs when a value has changed or a tensor has been replaced by another."""
     match packed:
@@ -1182,29 +1197,6 @@ class State:
     def slots(self) -> list[Slot]:
         seen: set[int] = set()
         return [*walk(self.agent, "", seen), *walk(self.buffer, BUFFER, seen)]
-
-    def unsavable(self) -> list[str]:
-        constants = (*CODE, torch.device, torch.dtype, Path, range, slice, bytes, np.dtype)
-        savable = (
-            Tensor,
-            torch.Generator,
-            np.random.Generator,
-            dict,
-            list,
-            tuple,
-            deque,
-            set,
-            type(None),
-            int,
-            float,
-            str,
-        )
-        return [
-            name
-            for name, _, _, value in self.first_slots
-            if not (isinstance(value, constants + savable) or callable(value) or slots_in(value))
-            and not (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc")
-        ]
 
     def save(self, folder: Path, progress: Json) -> None:
         tensors = held(self.agent, Tensor)
@@ -1586,8 +1578,9 @@ class Run:
 
     def restore(self, changes: list[str]) -> int:
         """Go back to the checkpoint, if there is one. Returns the size that metrics.jsonl had then."""
-        for name in self.state.unsavable():
-            say(f"warning: `{name}` cannot be saved, so a resumed run starts it afresh")
+        for slot in self.state.first_slots:
+            if is_unsavable(slot.value):
+                say(f"warning: `{slot.name}` cannot be saved, so a resumed run starts it afresh")
         state = {"step": 0, "stride": 0, "metrics_size": 0}
         if (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
             state = self.state.load(self.folder, to_train=True)
@@ -1669,7 +1662,7 @@ class Run:
         result = self.play(play)
         self.evaluating = False
         self.clock = time.perf_counter()
-        self.logger.log(self.step, "eval", result | {"returns": None})
+        self.logger.log(self.step, "eval", {key: x for key, x in result.items() if not isinstance(x, str | list)})
         if self.step + self.stride <= self.args.steps:
             say(f"step {self.step:,}: {describe(result)}")
         return result
@@ -1723,8 +1716,8 @@ def cpu_copy(agent: Any) -> Any:
             copies[id(slot.value)] = slot.value.detach().to("cpu", copy=True)
         elif isinstance(slot.value, torch.device):
             copies[id(slot.value)] = torch.device("cpu")
-        elif isinstance(slot.value, torch.optim.Optimizer | Iterator | types.ModuleType):
-            copies[id(slot.value)] = slot.value  # acting has no use for these
+        elif isinstance(slot.value, torch.optim.Optimizer | types.ModuleType) or is_unsavable(slot.value):
+            copies[id(slot.value)] = slot.value  # these need not or cannot be copied
     return deepcopy(agent, copies).eval()
 
 
@@ -1797,6 +1790,7 @@ def accelerate(update: Callable[..., Json], agent: nn.Module, args: Args, update
 def capture(update: Callable[[], Json]) -> tuple[Callable[[], None], Json]:
     """Record the kernels of one update without running them. Returns the replay, and the tensors
     that it fills."""
+    gc.collect()  # an old graph that was freed during the capture would spoil it
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     before = generator.clone_state()
     graph = torch.cuda.CUDAGraph()
@@ -1832,7 +1826,8 @@ class Graphed:
         if compiled:
             torch._dynamo.config.trace_autograd_ops = True
             torch._dynamo.config.side_effect_replay_policy = "error"  # so a Python counter fails at once
-            self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+            options: Json = {"compile_threads": 1, "deterministic": True}  # no kernel is chosen by its timing
+            self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options=options)
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[Callable[[], None], Json]] = {}
         self.watched: list[tuple[Slot, int]] = []
