@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint install
 
 demo: install
-	$(BIN)/python offline/tc_iql_adroit.py --env pen --dataset samples/pen.hdf5 --steps 5000 --eval-every 1000 --threads 2
+	$(BIN)/python offline/tc_iql_adroit.py --env pen --dataset samples/pen.hdf5 --steps 5000 --eval-every 1000
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist worksteal

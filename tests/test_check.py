@@ -1,5 +1,7 @@
 """tools/check.py on users' copies, sound and broken, and what a run does when its update cannot be graphed."""
 
+import re
+
 import pytest
 import torch
 
@@ -20,9 +22,9 @@ def added(folder, init, update, *more):
 
 
 def failures(path, capsys):
-    passed = check.check(path, FLAGS)
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAIL")]
-    assert passed == (not lines)
+    passed = check.check(path, FLAGS, trace=False)
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("FAIL", "slow"))]
+    assert passed == (not any(line.startswith("FAIL") for line in lines))
     return "\n".join(lines)
 
 
@@ -47,34 +49,44 @@ def test_evaluation_leaves_a_network_in_the_mode_that_its_author_chose(tmp_path)
     assert checker.run.agent.actor.training and not checker.run.agent.frozen.training
 
 
-def test_a_python_counter_is_caught_from_the_command_line(tmp_path):
+def test_a_python_counter_passes_and_is_named_as_slow_on_the_command_line(tmp_path):
     path = added(tmp_path, ["self.count = 0"], ["self.count += 1"], (TARGET, f"{TARGET} + self.count"))
     process = python(ROOT / "tools/check.py", path)
-    assert process.returncode == 1
-    assert "FAIL  graph replay equals eager: update changes `count`" in process.stdout
-    assert "FAIL  resuming" in process.stdout and "ok    one seed" in process.stdout
+    assert process.returncode == 0 and "ok    resuming" in process.stdout
+    assert "slow  graph replay equals eager: `count` changes in Python" in process.stdout
+    assert "slow  compiles whole: the update cannot be compiled" in process.stdout
+
+
+def before_gap(line):
+    return "def gap(", f"{line}\ndef gap("
 
 
 @pytest.mark.parametrize(
     ("replacements", "expected"),
     [
-        ([(TARGET, f"{TARGET} + np.random.rand()")], "one seed gives one result"),
-        ([(TARGET, f"{TARGET} + r.mean().item()")], "reads a tensor on the host"),
-        ([(TARGET, f"{TARGET} + r[d == 0].mean()")], "reads a tensor on the host"),
-        ([(TARGET, f"{TARGET} + next(TICK)"), ("def gap(", "TICK = iter(range(99))\ndef gap(")], "A graph freezes"),
+        ([(TARGET, f"{TARGET} + np.random.default_rng().random()")], "FAIL  one seed gives one result"),
+        ([(TARGET, f"{TARGET} + r.mean().item()")], "slow .* reads a tensor on the host"),
+        ([(TARGET, f"{TARGET} + r[d == 0].mean()")], "slow .* reads a tensor on the host"),
         (
-            [("    quick_step(optimizer, [p for p in parameters if p.grad is not None])\n", "")],
-            "no optimiser took a step",
+            [(TARGET, f"{TARGET} + next(TICK)"), before_gap("TICK = iter(range(99))")],
+            "FAIL  resuming.*\nFAIL .* freezes",
         ),
         (
-            [(INIT, f"{INIT}        self.m = data.obs.mean().item()\n"), ("actor(obs)", "actor(obs - self.m)")],
-            "reloaded",
+            [("    if not compiling:\n        optimizer.step()\n", ""), ("polyak(self.critic_target", "(self")],
+            "no optimiser",
         ),
-        ([(TARGET, "y = undefined")], "it does not train"),
+        ([(TARGET, "y = undefined")], "FAIL  it does not train"),
+        (
+            [
+                (INIT, f"{INIT}        m = data.obs.mean()\n        self.f = lambda x: x - m\n"),
+                ("r(obs)", "r(self.f(obs))"),
+            ],
+            "FAIL  reloaded",
+        ),
     ],
 )
 def test_faults_are_caught(tmp_path, capsys, replacements, expected):
-    assert expected in failures(edited(tmp_path, *replacements), capsys)
+    assert re.search(expected, failures(edited(tmp_path, *replacements), capsys))
 
 
 UNGRAPHABLE = [
@@ -87,7 +99,7 @@ UNGRAPHABLE = [
 @pytest.mark.parametrize(("init", "update", "cause"), UNGRAPHABLE)
 def test_a_run_that_cannot_be_graphed_says_so_and_goes_on_intact(tmp_path, init, update, cause):
     checker = Checker(added(tmp_path, init, update), tmp_path, env="Pendulum-v1")
-    with pytest.raises(check.Failure, match=cause):
+    with pytest.raises(check.Slow, match=cause):
         checker.graph_replay_equals_eager()
     assert differences(outcome(tmp_path / "replayed"), checker.baseline) == []
 

@@ -1,27 +1,12 @@
-"""The manual's examples and links."""
+"""The manual's links. test_ideas.py tries the guide's example."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from _scripts.shipped import ROOT, SCRIPTS
-from check import check
-from helpers import edited
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def guides_idea(folder):
-    def side(diff, other):
-        return "".join(line[1:] for line in diff.splitlines(keepends=True) if line[0] != other)
-
-    diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.DOTALL)
-    return edited(folder, *((side(diff, "+"), side(diff, "-")) for diff in diffs), name="offline/custom_adroit.py")
-
-
-def test_the_guides_idea_passes_the_check():
-    assert check(guides_idea(Path()), ["--model-coef", "2"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

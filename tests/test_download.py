@@ -1,5 +1,6 @@
 """D4RL's cache and downloads, against a server on loopback."""
 
+import hashlib
 import http.server
 import os
 import shutil
@@ -21,7 +22,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server, mode = self.server, self.server.mode
         server.paths.append(self.path)
         body = b"<html>Please log in</html>" if mode == "html" else server.body
-        self.send_response(403 if mode == "refused" else 200)
+        missing = mode == "flat" and self.path.count("/") > 2
+        self.send_response(403 if mode == "refused" else 404 if missing else 200)
         if mode != "cut, no length":
             self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -79,6 +81,27 @@ def test_a_bad_download_never_reaches_the_cache(server, cache, monkeypatch, mode
     assert f"Put the file at {cache / FILE}" in str(error.value) and not list(cache.iterdir())
     server.mode = "whole"
     assert load(None, NAME).lengths.sum() > 0
+
+
+def test_a_flat_mirror_must_serve_the_official_file(server, cache, monkeypatch, capsys):
+    server.mode = "flat"
+    with pytest.raises(script().UserError, match="wrong checksum"):
+        load(None, NAME)
+    assert not list(cache.iterdir()) and server.paths[-1] == f"/base/{FILE}"
+    monkeypatch.setattr(script(), "CHECKSUMS", f"{hashlib.sha256(server.body).hexdigest()[:14]} " * 30)
+    assert load(None, NAME).lengths.sum() > 0 and "warning" not in capsys.readouterr().out
+
+
+def test_an_unofficial_file_under_an_official_name_is_warned_about_every_time(server, capsys):
+    load(None, NAME), load(None, NAME)
+    assert capsys.readouterr().out.count("is not the file that D4RL published") == 2
+
+
+def test_the_scripts_checksums_are_d4rls(data):
+    lines = [line.split() for line in (data / "d4rl-checksums.tsv").read_text().splitlines()[1:]]
+    official = {words[0]: max(words, key=lambda word: len(word) == 64) for words in lines}
+    for name, file in script().D4RL_FILES.items():
+        assert script().is_official(name, official[Path(file).name]), name
 
 
 def test_two_downloads_at_once(server, cache):

@@ -298,8 +298,11 @@ def wandb_history(folder):
             records.append(Record.FromString(content[at + 7 : at + 7 + size]))
             at += 7 + size
         rows = [record.history for record in records if record.HasField("history")]
-        assert all(any("train/q" in [item.key, *item.nested_key] for item in row.item) for row in rows)
-        yield next(record.run.run_id for record in records if record.HasField("run")), [row.step.num for row in rows]
+        rows = [{item.key or item.nested_key[0]: item.value_json for item in row.item} for row in rows]
+        axes = [record.metric.step_metric for record in records if record.HasField("metric")]
+        assert "step" in axes
+        steps = [int(row["step"]) for row in rows if "train/q" in row]
+        yield next(record.run.run_id for record in records if record.HasField("run")), steps
 
 
 def test_wandb_carries_on_the_same_run_and_changes_nothing(run, checker):
