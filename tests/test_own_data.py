@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from minari.data_collector import EpisodeBuffer
 
 import toy_tasks
 from _scripts.fake_data import write_hdf5
@@ -171,25 +172,29 @@ class Doubled(gym.RewardWrapper):
         return 2 * reward
 
 
-class FirstOnly(minari.StepDataCallback):
-    def __call__(self, env, **step):
-        data = super().__call__(env, **step)
-        return data | {"observation": data["observation"][:1]}
+def stacked(rows):
+    if isinstance(rows[0], dict):
+        return {key: stacked([row[key] for row in rows]) for key in rows[0]}
+    return tuple(map(stacked, zip(*rows, strict=True))) if isinstance(rows[0], tuple) else np.array(rows)
 
 
-def record(wrap, name="mine-v0", **options):
-    """Gives the flat observations that the environment itself gave."""
-    env = minari.DataCollector(wrap(gym.make("Recorded-v0")), **options)
+def record(wrap, keep=lambda obs: obs, **options):
+    """Stores three episodes, and gives the flat observations that the environment itself gave.
+
+    Minari's own collector needs JAX, so the episodes go in as buffers."""
+    env, buffers, seen = wrap(gym.make("Recorded-v0")), [], []
     env.action_space.seed(0)
-    seen = []
     for seed in range(3):
-        obs, _ = env.reset(seed=seed)
-        for _ in range(10):
-            seen.append(gym.spaces.flatten(env.env.observation_space, obs))
-            obs, *_ = env.step(env.action_space.sample())
+        first, _ = env.reset(seed=seed)
+        actions = np.array([env.action_space.sample() for _ in range(10)])
+        later, rewards, terminations, truncations, _ = zip(*map(env.step, actions), strict=True)
+        seen += [gym.spaces.flatten(env.observation_space, obs) for obs in (first, *later[:-2])]
+        flags = dict(terminations=list(terminations), truncations=list(truncations))
+        obs = keep(stacked([first, *later]))
+        buffers.append(EpisodeBuffer(observations=obs, actions=actions, rewards=list(rewards), **flags))
     with warnings.catch_warnings(action="ignore"):
-        env.create_dataset(name)
-    return np.float32(seen).reshape(3, 10, -1)[:, :-1].reshape(27, -1)
+        minari.create_dataset_from_buffers("mine-v0", buffers, env=env, **options)
+    return np.float32(seen)
 
 
 WRAPPERS = {
@@ -214,7 +219,7 @@ def test_a_recorded_minari_set_trains_in_its_own_environment(wrapper):
     assert read_json("run/result.json")["return_mean"] < 0
 
 
-SUBSET = dict(step_data_callback=FirstOnly, observation_space=gym.spaces.Box(-np.inf, np.inf, (1,)))
+SUBSET = dict(keep=lambda obs: obs[:, :1], observation_space=gym.spaces.Box(-np.inf, np.inf, (1,)))
 REFUSED_SETS = {
     "running statistics": (gym.wrappers.NormalizeObservation, {}, "NormalizeObservation, whose statistics are lost"),
     "a wrapper that cannot be rebuilt": (Doubled, {}, "Doubled wrapper does not inherit"),
