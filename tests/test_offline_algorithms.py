@@ -425,7 +425,7 @@ def test_the_other_methods_take_the_benchmarks_settings(name, env, given, expect
     assert note in output if note else "note:" not in output
 
 
-@pytest.mark.parametrize("name", ["custom_adroit", "astar_iql_adroit", "hybrid_iql_td3_bc"])
+@pytest.mark.parametrize("name", ["custom_adroit", "tc_iql_adroit", "astar_iql_adroit", "hybrid_iql_td3_bc"])
 def test_a_borrowed_row_agrees_with_iql(name):
     module = script(f"offline/{name}.py")
     borrowed = getattr(module, "FROM_IQL", None) or module.PRESETS
