@@ -7,6 +7,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import cv2
 import gymnasium as gym
 import minari
 import numpy as np
@@ -19,7 +20,7 @@ import record_atari
 from _scripts.fake_data import atari_rows, write_shard
 from _scripts.shipped import ROOT
 from check import Checker
-from helpers import finish, launch, linux_only, peak_memory, python, read_json, script
+from helpers import ATARI, finish, launch, linux_only, peak_memory, python, read_json, script
 
 DIQL, CPU = "atari/diql_atari.py", torch.device("cpu")
 
@@ -93,9 +94,24 @@ def test_recorded_stacks_are_what_the_evaluation_environment_showed():
 
 @pytest.mark.parametrize(("game", "least"), [("Breakout", 20), ("Pong", -8)])
 def test_the_scripted_player_beats_random_play(game, least):
-    env = script(DIQL).make_env(game)
-    play = record_atari.steps(env, record_atari.follow_ball(game, env.unwrapped.ale), 0.0, 0, [])
-    assert sum(next(play)[2] for _ in range(1000)) >= least  # random play: about 7 and -23
+    record_atari.record(script(DIQL), record_atari.Options(game, Path("out"), steps=1000, epsilon=0.0))
+    assert load(game, dataset="out").reward.sum() >= least  # random play: about 7 and -23
+
+
+def test_a_recorded_policy_is_told_when_each_game_starts(monkeypatch):
+    class Counting:
+        def reset(self):
+            self.steps = 0
+
+        def __call__(self, obs):
+            self.steps += 1
+            return [2 if self.steps == 1 else 1]  # it fires and never moves, so a game is short
+
+    monkeypatch.setattr(record_atari, "follow_ball", lambda *_: Counting())
+    record_atari.record(script(DIQL), record_atari.Options("breakout", Path("out"), steps=400, epsilon=0.0))
+    data = load(dataset="out")
+    starts = [0, *(data.terminal.nonzero()[:, 0] + 1).tolist()]
+    assert len(starts) > 1 and (data.action == 2).nonzero()[:, 0].tolist() == starts
 
 
 def test_a_run_plays_records_and_is_filmed():
@@ -219,8 +235,17 @@ def test_a_selection_too_large_is_refused_from_the_headers():
         with gzip.open(path, "wb") as file:
             shape = (10**10, 84, 84)[: 3 if "observation" in path.name else 1]
             np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
-    with pytest.raises(script(DIQL).UserError, match=r"10,000,000,000 frames need .* lower --fraction"):
+    with pytest.raises(script(DIQL).UserError, match=r"lower --fraction .* 10,000,000,000 frames"):
         load(dataset="data")
+
+
+@pytest.mark.parametrize("name", ATARI)
+@pytest.mark.parametrize("size", [dict(batch_size=30_000), dict(hidden_dim=10**7)])
+def test_an_absurd_size_is_refused_before_any_data_is_read(name, size, monkeypatch):
+    module = script(name)
+    monkeypatch.setattr(module.resource, "getrlimit", lambda _: (8 * 10**9,) * 2)
+    with pytest.raises(module.UserError, match=r"the run needs .* GB of memory .* lower .*--batch-size"):
+        module.train(module.Args(device="cpu", **size))
 
 
 @linux_only
@@ -278,9 +303,40 @@ def test_the_evaluation_protocol():
         and env.step(0)[4]["episode_frame_number"] == info["episode_frame_number"] + 4
     )
     assert (ale.getFloat("repeat_action_probability"), ale.getInt("max_num_frames_per_episode")) == (0.25, 108_000)
+    assert env.action_space.n == len(ale.getMinimalActionSet()) == 6
     args = module.Args(env="qbert", eval_epsilon=1.0, eval_max_frames=600)
     returns = module.evaluate(lambda obs: np.zeros(len(obs), int), args, 2)["returns"]
     assert sum(returns) >= 25 and sum(returns) % 25 == 0  # unclipped
+
+
+def test_a_game_lasts_all_its_lives_and_a_frame_is_the_brighter_of_the_last_two():
+    module, screens = script(DIQL), []
+    env = module.make_env("breakout")
+    ale, step = env.unwrapped.ale, env.unwrapped.step
+    env.unwrapped.step = lambda action: (step(action), screens.append(ale.getScreenGrayscale()))[0]
+    seen = []
+
+    def fire(obs):
+        seen.append((obs[0, -1], ale.lives(), screens[-2:]))
+        return [1]
+
+    module.play_episode(fire, env, module.Args(), seed=0)
+    assert {lives for _, lives, _ in seen} == {5, 4, 3, 2, 1} and ale.lives() == 0
+    for frame, _, pair in seen[1:]:
+        np.testing.assert_array_equal(frame, cv2.resize(np.maximum(*pair), (84, 84), interpolation=cv2.INTER_AREA))
+    assert any((one != other).any() for _, _, (one, other) in seen[1:])
+
+
+def test_a_policy_that_samples_scores_the_same_in_any_number_of_processes():
+    module = script(DIQL)
+    agent = module.Agent(module.Args(hidden_dim=8), 6)
+    agent.act = lambda obs: torch.randint(6, (len(obs),))
+    policy = module.as_policy(agent, {"actions": 6})
+    one, two = (
+        module.evaluate(policy, module.Args(env="qbert", eval_max_frames=700, eval_workers=workers), 3)
+        for workers in (1, 2)
+    )
+    assert one == two and len(set(one["returns"])) > 1
 
 
 def test_a_policy_that_never_fires_cannot_hang_evaluation():
@@ -300,8 +356,8 @@ def agent_and_batch(name, **settings):
     return module.Agent(module.Args(hidden_dim=8, **settings), 3), batch
 
 
-@pytest.mark.parametrize(("name", "expectile"), [("diql", 0.7), ("dciql", 0.9)])
-def test_the_expectile_is_optimistic(name, expectile):
+@pytest.mark.parametrize(("name", "expectile"), [("diql", 0.3), ("dciql", 0.1)])
+def test_v_learns_the_default_expectile(name, expectile):
     agent, batch = agent_and_batch(name, lr=0.02)
     agent.net.encoder = agent.target.encoder = torch.nn.Identity()
     features, outcomes = torch.zeros(2, 8), torch.tensor([0.0, 1])  # one state, and an even chance of 0 or 1
@@ -324,7 +380,9 @@ def test_the_weights_clip_and_cap(advantage, max_weight, weight):
     agent, batch = agent_and_batch("diql", max_weight=max_weight)
     agent.net.encoder.linear.bias.data.fill_(-99)  # no features: each head is its bias
     agent.net.q.bias.data.fill_(advantage)
-    assert agent.update(batch)["actor_loss"].item() == pytest.approx(weight * math.log(3), rel=1e-5)
+    metrics = agent.update(batch)
+    assert metrics["actor_loss"].item() == pytest.approx(weight * math.log(3), rel=1e-5)
+    assert metrics["clipped_weights"] == (weight == 100) and metrics["advantage_max"] == pytest.approx(advantage)
 
 
 @pytest.mark.parametrize(
