@@ -1,7 +1,8 @@
-"""Hindsight replay, the critic's clip, and the frozen actor."""
+"""Hindsight replay, the critic's clip, the frozen actor, and people's own tasks."""
 
 import re
 import shutil
+import sys
 import types
 import zipfile
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import goal_tasks
 import play
 from _scripts.shipped import ROOT
 from check import Checker, differences, outcome
@@ -235,10 +237,186 @@ def test_the_frozen_actors_mistakes(state):
     assert code == 1 and output.startswith("error: cannot run gone.pt") and len(output.splitlines()) == 1
 
 
+def test_a_mistake_gets_one_line():
+    code, output = finish(launch(ROOT / HER, dict(env="Hopper-v5")))
+    assert code == 1 and output.splitlines()[-1].startswith("error: Hopper-v5 has no goal vectors")
+
+
+# ---- People's own tasks ----
+
+TINY = dict(hidden_dim=16, batch_size=300, updates_per_cycle=3, num_envs=2, buffer_size=200, device="cpu")
+TINY |= dict(steps=160, eval_every=80, eval_episodes=1, final_eval_episodes=3)
+
+
+def own(name):
+    return f"goal_tasks:{name}Goal-v0"
+
+
+def trained(folder, env, **settings):
+    module = script(HER)
+    module.train(module.Args(**TINY | settings, env=env, run_dir=str(folder)))
+    return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return outcome(trained(tmp_path_factory.mktemp("plain"), own("Reach")))
+
+
 @pytest.mark.parametrize(
-    ("settings", "message"),
-    [(dict(env="Hopper-v5"), "has no goal vectors"), (dict(steps=199), "less than a cycle of 200 steps")],
+    "name",
+    [
+        "OneGoalAtATime",
+        "RefusesABatch",
+        "MishandlesABatch",
+        "OverwritesItsArguments",
+        "ArrayReward",
+        "ReusesMemory",
+        "OneInstance",
+        "Matrices",
+        "UnwrittenTermination",
+    ],
 )
-def test_training_mistakes(settings, message):
-    code, output = finish(launch(ROOT / HER, settings))
-    assert code == 1 and message in output and "Traceback" not in output
+def test_the_same_task_written_another_way_gives_the_same_run(plain, name):
+    assert differences(outcome(trained("run", own(name))), plain) == []
+    assert not goal_tasks.OneInstance.in_use
+
+
+def replayed(env, cycles=3, **settings):
+    explorer, agent, episodes = explored(env, cycles, **settings)
+    for episode in episodes:
+        agent.remember(episode)
+    return explorer, agent.replay.sample(1500, agent.args, explorer.task, np.random.default_rng(0))
+
+
+def test_a_wrapper_with_its_own_compute_reward_is_the_one_asked():
+    _, batch = replayed(own("Doubled"))
+    np.testing.assert_array_equal(batch.reward, 3 * (goal_tasks.near(batch.next_obs / 2, batch.goal / 2) - 1.0))
+
+
+def test_a_wrappers_action_bounds_are_the_ones_used():
+    explorer, batch = replayed(own("RescaledActions"))
+    assert explorer.spaces["action_low"] == [3, 3]
+    np.testing.assert_allclose(batch.next_obs - batch.obs, 0.2 * batch.action, atol=1e-6)
+
+
+def test_goals_of_whole_numbers_stay_whole():
+    _, batch = replayed(own("Bits"))
+    np.testing.assert_array_equal(batch.reward, -1.0 * (batch.next_obs != batch.goal).any(1))
+
+
+def test_a_crash_ends_the_episode_under_any_goal():
+    explorer, agent, episodes = explored(own("Crashes"), cycles=5)
+    for episode in episodes:
+        agent.remember(episode)
+    batch = agent.replay.sample(1500, agent.args, explorer.task, np.random.default_rng(0))
+    crashes = {tuple(episode["next_obs"][-1]) for episode in episodes if episode["terminal"][-1]}
+    assert crashes and batch.terminal.tolist() == [tuple(obs) in crashes for obs in batch.next_obs]
+
+
+@pytest.mark.parametrize("name", ["MovesItsGoal", "AtTheThreshold"])
+def test_honest_rewards_are_not_refused(name):
+    _, _, episodes = explored(own(name), cycles=3)
+    assert set(np.concatenate([episode["reward"] for episode in episodes])) == {-1, 0}
+
+
+def test_the_pens_rewards_are_those_of_single_rows():
+    module = script(HER)
+    explorer, agent, (episode,) = explored("HandManipulatePenRotate-v1", num_envs=1)
+    agent.remember(episode)
+    batch = agent.replay.sample(800, agent.args, explorer.task, np.random.default_rng(0))
+    task, achieved = explorer.task.unwrapped, batch.next_obs[:, -7:]
+    expected = [task.compute_reward(*pair, {}) for pair in zip(achieved, batch.goal, strict=True)]
+    assert len(expected) * 0.7 > module.CHECKED_ROWS and batch.reward.tolist() == expected
+    assert (task.compute_reward(achieved, batch.goal, {}) != expected).mean() > 0.02
+
+
+def test_a_task_that_takes_a_batch_is_given_one():
+    module, sizes = script(HER), []
+
+    def compute_reward(achieved, goal, info):
+        sizes.append(achieved.shape[:-1])
+        return (achieved - goal).sum(-1)
+
+    rows = np.random.default_rng(0).normal(size=(2, 2000, 3))
+    task = types.SimpleNamespace(compute_reward=compute_reward)
+    np.testing.assert_array_equal(module.recompute(task, "compute_reward", *rows), (rows[0] - rows[1]).sum(-1))
+    assert sizes == [()] * module.CHECKED_ROWS + [(2000,)]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (own("RewardReadsInfo"), "compute_reward fails .* empty `info`: KeyError: 'effort'"),
+        (own("RewardMayReadInfo"), "gave a reward of .* where its compute_reward gives"),
+        (own("ShiftedRewards"), "gave a reward of .* outermost wrapper"),
+        (own("ScaledGoals"), "gave a reward of 0 where its compute_reward gives -1"),
+        (own("EndsAtTheGoal"), "termination flag of 1 where its compute_terminated gives 0"),
+        (own("ReadsItsOwnGoal"), "must go by the two goals"),
+        (own("ReadsItsOwnPosition"), "gave a reward of .* where its compute_reward gives"),
+    ],
+)
+def test_a_task_whose_rewards_hindsight_cannot_repeat_trains_only_without_it(env, message):
+    with pytest.raises(script(HER).UserError, match=message):
+        trained("run", env)
+    assert not Path("run").exists()
+    assert read_json(trained("run", env, goal_strategy="none") / "result.json")["steps"] > 100
+
+
+def test_a_reward_that_goes_wrong_only_later_stops_the_run(monkeypatch):
+    explorer, agent, _ = explored(own("Reach"))
+    monkeypatch.setattr(goal_tasks.Reach, "pay", lambda *_: 5.0)
+    with pytest.raises(script(HER).UserError, match="gave a reward of 5"):
+        explorer.play(agent, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (own("NoComputeReward"), {}, "has no compute_reward"),
+        (own("ReturnsNan"), {}, "returned NaN"),
+        (own("OldStep"), {}, "does not follow Gymnasium's interface: ValueError: not enough values"),
+        (own("Raech"), {}, "Did you mean ReachGoal-v0"),
+        ("faulty:Task-v0", {}, r"No module named 'absent_simulator' \(faulty.py, line 1\)"),
+        (own("OneInstance"), dict(steps=39), "less than a cycle of 40 steps"),
+        (own("Reach"), dict(buffer_size=10**8), "GB of memory .* lower --buffer-size"),
+        (own("Reach"), dict(updates_per_cycle=10**6), "GB of memory .*--updates-per-cycle"),
+        (own("Reach"), dict(num_envs=10**7, steps=10**9), "GB of memory .*--num-envs"),
+        (own("Reach"), dict(hidden_dim=10_000), "GB of memory .*--hidden-dim"),
+    ],
+)
+def test_refusals_come_before_training(env, settings, message, monkeypatch):
+    module = script(HER)
+    monkeypatch.setattr(module.resource, "getrlimit", lambda _: (8 * 10**9,) * 2)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("faulty.py").write_text("import absent_simulator\n")
+    with pytest.raises(module.UserError, match=message):
+        trained("run", env, **settings)
+    assert not Path("run").exists() and not goal_tasks.OneInstance.in_use
+
+
+def tensors(folder):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)["agent"]
+
+
+def test_init_takes_the_weights_and_statistics_but_not_the_replay():
+    first = tensors(trained("first", own("Reach")))
+    second = tensors(trained("second", own("Reach"), init="first", steps=40, seed=1, actor_lr=1e-30))
+    assert torch.equal(second["actor.linear1.weight"], first["actor.linear1.weight"])
+    assert second["obs_sums"][0].tolist() == [200, 200]
+    assert second["replay.count"] == 40 and not second["replay.columns.obs"][40:].any()
+
+
+def test_the_replay_is_not_copied_to_act(monkeypatch):
+    module, sizes = script(HER), []
+    evaluate = module.evaluate
+
+    def measured(policy, *rest):
+        sizes.append(max(len(x) for x in module.held(policy.agent, torch.Tensor).values() if x.ndim))
+        return evaluate(policy, *rest)
+
+    monkeypatch.setattr(module, "evaluate", measured)
+    folder = trained("run", own("Reach"))
+    result = measured(module.load_policy(folder), module.load_settings(folder)[0], 3)
+    assert sizes == [16] * 3 and result["returns"] == read_json(folder / "result.json")["returns"]
+    assert len(tensors(folder)["replay.columns.obs"]) == 200
