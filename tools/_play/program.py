@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import logging
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -127,6 +128,7 @@ def trace(script: Any, acting: Acting, observations: list[Tensor]) -> torch.expo
         mock.patch.object(script, "len", symbolic_len, create=True),
         mock.patch.object(torch.distributions.Distribution, "_validate_args", False),  # it reads values
         contextlib.redirect_stderr(io.StringIO()),  # where a failure prints the graph so far
+        mock.patch.object(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True),
     ):
         module = as_module(acting, list(examples))
         program = torch.export.export(module, tuple(examples.values()), dynamic_shapes=shapes, strict=False)
