@@ -1,6 +1,7 @@
 """Check a script, in seconds and on made-up data, for the properties that every shipped script has.
 
     python tools/check.py my_idea.py [the script's own flags]
+    python tools/check.py --all --device cuda     # every shipped script, really compiled; see --all --help
 
 Flags reach the script, so that a term which is off by default can be checked too. A line that starts with
 "slow" is no fault: it names what keeps the update from being compiled or replayed as a CUDA graph.
@@ -12,6 +13,7 @@ import dataclasses
 import functools
 import io
 import json
+import os
 import signal
 import sys
 import tempfile
@@ -26,7 +28,7 @@ import torch
 import tyro
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from _check import graph_replay
+from _check import every_script, graph_replay
 from _scripts.blocks import family
 from _scripts.episodes import evaluation_env, play_episode
 from _scripts.fake_data import small_settings
@@ -147,6 +149,7 @@ class Checker:
 
             script.Graphed, script.capture = Graphed, graph_replay.capture
 
+        _ = self.baseline
         folder = self.train("replayed", record)
         expect(folder, self.baseline, "A graph freezes Python values: keep whatever changes in a tensor.")
         if not (self.graphed and self.graphed.enabled and self.graphed.graphs):
@@ -239,6 +242,10 @@ def check(path: Path, flags: list[str], trace: bool = True) -> bool:
 
 
 def main() -> None:
+    if "--all" in sys.argv[1:]:
+        sys.exit(every_script.main([word for word in sys.argv[1:] if word != "--all"]))
+    if not any(word.partition("=")[0] == "--device" for word in sys.argv):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or PyTorch takes GPU memory that the checks never use
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("script", type=Path)
     parser.add_argument("flags", nargs=argparse.REMAINDER)
