@@ -1,177 +1,252 @@
-"""Time the shipped scripts beside d3rlpy and Stable-Baselines3, in alternating rounds. Use an idle machine.
+"""Time the shipped scripts beside their first release, JAX, d3rlpy, Stable-Baselines3 and sbx-rl. Use an idle machine.
 
-    python tools/speed.py                       # every workload, on one CPU thread
+    python tools/speed.py --warm                # install the peers and compile, so that the timing itself is short
+    python tools/speed.py                       # every workload, on one core
+    python tools/speed.py iql --precision bfloat16 --against release
     python tools/speed.py iql --device cuda     # also times the CUDA graph against eager updates
-    python tools/speed.py iql --long 100        # does the speed hold, and the memory stay flat, for 100 rounds' steps?
+    python tools/speed.py iql --long 100        # does the speed hold, and the memory stay flat, for 100 rounds?
 
+Each contestant is one process, and all take short turns on the same core. Ours is compiled where a long run would be.
 Each peer is installed with pip, once, into an environment of its own that borrows this one's PyTorch.
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import os
 import platform
 import re
-import site
 import statistics
-import subprocess
 import sys
 import tempfile
-import venv
+import threading
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import gymnasium as gym
-
-from _scripts.fake_data import atari_rows, transitions, write_hdf5, write_shard
 from _scripts.shipped import ROOT
+from _speed.environments import REQUIREMENTS, Unavailable, output, peer_python, released_script
+from _speed.processes import Process, allowed_cores
+from _speed.workloads import JAX, RELEASE, SBX, WORKLOADS, write_data
+
+OURS, EAGER, GRAPHED = "ours", "eager", "graphed"
+TITLES = {EAGER: "ours, eager", GRAPHED: "ours, not compiled", RELEASE: "first release", JAX: "JAX baseline"}
+LONG_RUN = 1_000_000_000  # steps, which no timing reaches
 
 
-class Workload(NamedTuple):
-    script: str
-    flags: str
-    warm_up: int  # steps
-    steps: int  # timed in a round
-    peer: str | None
+class Match:
+    """One workload's contestants."""
 
+    def __init__(self, name: str, options: argparse.Namespace, folder: Path) -> None:
+        self.name = name
+        self.work = WORKLOADS[name]
+        self.options = options
+        self.folder = folder
+        self.cores = allowed_cores()[-options.threads :]
+        self.processes: dict[str, Process] = {}
+        self.ready: dict[str, dict[str, Any]] = {}
+        self.absent: dict[str, str] = {}
 
-D3RLPY, SB3 = "d3rlpy==2.8.1", "stable-baselines3==2.9.2"
-CHEETAH = "--env halfcheetah --dataset HalfCheetah-v5.hdf5"
-WORKLOADS = {
-    "iql": Workload("offline/iql.py", CHEETAH, 50, 600, D3RLPY),
-    "td3_bc": Workload("offline/td3_bc.py", CHEETAH, 50, 800, D3RLPY),
-    "cql": Workload("atari/cql_atari.py", "--env breakout --dataset frames --batch-size 32", 10, 150, D3RLPY),
-    "ppo": Workload("online/ppo_continuous.py", "--env HalfCheetah-v5", 2048, 8192, SB3),
-    "her": Workload("goal_conditioned/her_ddpg.py", "--env FetchReach-v4", 200, 1200, SB3),
-    "tc_iql": Workload("offline/tc_iql_adroit.py", "--env pen --dataset pen.hdf5", 20, 250, None),
-}
+    def command(self, who: str) -> list[Any]:
+        work, options = self.work, self.options
+        hardware = ["--device", options.device, "--threads", options.threads]
+        if who in REQUIREMENTS:
+            python = options.peer_python.absolute() if options.peer_python else peer_python(who, options.peers)
+            module = "_speed.jax_baselines" if who == JAX else "_speed.peers"
+            return [python, "-m", module, "sbx_ppo" if who == SBX else self.name, *hardware]
+        script = released_script(work.script, self.folder) if who == RELEASE else ROOT / work.script
+        command = [sys.executable, "-m", "_speed.timed", *["--time-simulator"] * (options.profile and who == EAGER)]
+        command += [work.warm_up, work.unit, script, *work.flags.split(), "--steps", LONG_RUN, *hardware]
+        if who != RELEASE:
+            command += ["--precision", options.precision]
+        return command + {EAGER: ["--no-compile", "--no-cuda-graph"], GRAPHED: ["--no-compile"]}.get(who, [])
 
+    def environment(self) -> dict[str, str]:
+        options = self.options
+        variables = {f"{library}_NUM_THREADS": str(options.threads) for library in ("OMP", "OPENBLAS", "MKL")}
+        variables["PYTHONPATH"] = str(ROOT / "tools")
+        variables["TMPDIR"] = str(options.cache)  # where PyTorch keeps the C++ header that it precompiles
+        variables["TORCHINDUCTOR_CACHE_DIR"] = str(options.cache / "inductor")
+        variables["JAX_COMPILATION_CACHE_DIR"] = str(options.cache / "jax")
+        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the others need the GPU's memory too
+        if options.device == "cpu":
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        return os.environ | variables
 
-def write_data(folder: Path) -> None:
-    """Made-up rows, whose values make no difference to the arithmetic, and the pen sample's sizes."""
-    write_hdf5(folder / "HalfCheetah-v5.hdf5", transitions(gym.make("HalfCheetah-v5"), (1000,) * 50))
-    pen = argparse.Namespace(observation_space=gym.spaces.Box(-1, 1, (45,)), action_space=gym.spaces.Box(-1, 1, (24,)))
-    write_hdf5(folder / "pen.hdf5", transitions(pen, (100,) * 200))
-    write_shard(folder / "frames", atari_rows(2000, actions=4))
+    def start(self, contestants: list[str], stack: contextlib.ExitStack) -> None:
+        """All at once. Ours has the longest way to go, so the others start on other cores if there are any."""
+        spare = [core for core in allowed_cores() if core not in self.cores]
+        for k, who in enumerate(contestants):
+            cores = [spare[k % len(spare)]] if spare and who != OURS and len(self.cores) == 1 else self.cores
+            try:
+                self.processes[who] = Process(self.command(who), self.folder, self.environment(), cores)
+                stack.callback(self.processes[who].close)
+                if who == OURS:
+                    threading.Thread(target=self.processes[who].watch_memory, daemon=True).start()
+            except Unavailable as error:
+                self.absent[who] = str(error)
+        for who, process in list(self.processes.items()):
+            try:
+                self.ready[who] = process.listen()
+                process.pin(self.cores)
+            except Unavailable as error:
+                self.absent[who] = str(error)
+                del self.processes[who]
+        if OURS in self.absent:
+            raise Unavailable(self.absent[OURS])
 
+    def first_start(self, who: str) -> dict[str, float]:
+        """What compiling cost before the cache held this workload, which only that start can show."""
+        options = self.options
+        path = options.cache / "first-starts" / f"{self.name}-{who}-{options.device}-{options.precision}.json"
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(path.read_bytes())
+        figures = {"seconds": self.ready[who]["warm_up"], "peak": self.processes[who].peak}
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(figures))
+        return figures
 
-def peer_python(requirement: str, options: argparse.Namespace) -> Path:
-    if options.peer_python:
-        return options.peer_python.absolute()
-    folder = options.peers.expanduser().absolute() / requirement.replace("==", "-")
-    if not (folder / "installed").exists():
-        print(f"installing {requirement} in {folder}", flush=True)
-        venv.create(folder, with_pip=True)
-        (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-        output([folder / "bin/python", "-m", "pip", "install", requirement])
-        (folder / "installed").touch()
-    return folder / "bin/python"
+    def describe_start(self) -> None:
+        for who, ready in self.ready.items():
+            for note in ready.get("notes", []):
+                print(f"  {TITLES.get(who, who)}: {note}")
+            if ready.get("compiled") or who in (JAX, SBX):
+                first = self.first_start(who)
+                figures = f"{first['seconds']:.0f} CPU s and a peak of {first['peak'] / 1e6:.0f} MB"
+                now = f"{ready['warm_up']:.0f} CPU s now"
+                print(f"  compiling {TITLES.get(who, who)}: {figures} the first time, compilers included; {now}")
+        if not self.ready[OURS]["compiled"]:
+            print("  ours is not compiled")
+        for who, reason in self.absent.items():
+            print(f"  {TITLES.get(who, who)} is left out: {reason}")
 
-
-def output(command: list[Any], **options: Any) -> str:
-    words = [str(word) for word in command]
-    process = subprocess.run(words, capture_output=True, text=True, **options)
-    if process.returncode:
-        sys.exit(f"error: {' '.join(words)} failed:\n{process.stderr[-2000:]}")
-    return process.stdout
-
-
-class Bench:
-    """Takes each measurement in a new process."""
-
-    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
-        self.options, self.folder = options, folder
-        self.hardware = ["--device", options.device, "--threads", options.threads]
-
-    def run(self, *command: Any) -> dict[str, Any]:
-        threads = {f"{library}_NUM_THREADS": str(self.options.threads) for library in ("OMP", "OPENBLAS", "MKL")}
-        return json.loads(
-            output(
-                list(command), cwd=self.folder, env=os.environ | threads | {"PYTHONPATH": str(ROOT / "tools")}
-            ).splitlines()[-1]
-        )
-
-    def ours(self, measure: str, work: Workload, window: int, windows: int = 1, *flags: str) -> dict[str, Any]:
-        command = [sys.executable, "-m", "_speed.timed", measure, work.warm_up, window, ROOT / work.script]
-        steps = work.warm_up + window * windows
-        return self.run(*command, *work.flags.split(), "--steps", steps, *self.hardware, *flags)
-
-    def compare(self, name: str) -> None:
-        work, rivals = WORKLOADS[name], {}
-        if work.peer:
-            peer = [
-                peer_python(work.peer, self.options),
-                ROOT / "tools/_speed/peers.py",
-                name,
-                work.steps,
-                *self.hardware,
-            ]
-            rivals[work.peer.partition("==")[0]] = lambda: self.run(*peer)
-        if self.options.device != "cpu":
-            rivals["eager updates"] = lambda: self.ours("speed", work, work.steps, 1, "--no-cuda-graph")
-        rounds, floors = [], []
-        for _ in range(self.options.rounds):  # the floor too, since a shared machine's speed drifts
-            rounds.append({"ours": self.ours("speed", work, work.steps)} | {who: run() for who, run in rivals.items()})
-            floors.append(self.ours("floor", work, work.warm_up, 1, "--no-cuda-graph")["seconds"])
-        rates = {who: [each[who]["rates"][0] for each in rounds] for who in rounds[0]}
-        print(f"\n{work.script}")
+    def compare(self) -> None:
+        rates: dict[str, list[float]] = {who: [] for who in self.processes}
+        for k in range(self.options.rounds):
+            for who in reversed(rates) if k % 2 else rates:  # so that a drift in speed favours nobody
+                rates[who].append(self.processes[who].ask("speed", self.options.seconds)["rate"])
         for who, own in rates.items():
-            ratios = sorted(ours / theirs for ours, theirs in zip(rates["ours"], own, strict=True))
+            ratios = sorted(ours / theirs for ours, theirs in zip(rates[OURS], own, strict=True))
             ratio = f"  ours is {statistics.median(ratios):.2f}× that ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-            figures = f"{statistics.median(own):8.1f} steps/s, peak {max(r[who]['peak'] for r in rounds) / 1e6:4.0f} MB"
-            print(f"  {who:18}{figures}{ratio if who != 'ours' else ''}")
-        step, floor = 1 / statistics.median(rates["ours"]), statistics.median(floors)
-        print(f"  {1000 * step:.3g} ms a step: {step / floor:.2f}× the floor of {1000 * floor:.3g} ms")
-        shares = self.ours("profile", work, 2 * work.warm_up, 1, "--no-cuda-graph")
-        shares["Python and autograd"] = 1 - sum(shares.values())
-        print("  profile:", ", ".join(f"{part} {share:.0%}" for part, share in shares.items() if share), flush=True)
+            rate = statistics.median(own)
+            figures = f"{rate:8.1f} steps/s, {1000 / rate:7.3f} ms, peak {self.processes[who].peak / 1e6:4.0f} MB"
+            print(f"  {TITLES.get(who, who):19}{figures}{ratio if who != OURS else ''}")
+        if self.options.profile and EAGER in self.processes:
+            self.profile(1 / statistics.median(rates[OURS]))
 
-    def endure(self, name: str) -> None:
-        work = WORKLOADS[name]
-        found = self.ours("speed", work, work.steps, self.options.long)
-        print(f"\n{work.script}, by fifths of {work.steps * self.options.long:,} steps")
-        fifths = [slice(k * self.options.long // 5, (k + 1) * self.options.long // 5) for k in range(5)]
-        print("  steps/s", *(f"{statistics.median(found['rates'][part]):8.1f}" for part in fifths))
-        print("  MB     ", *(f"{max(found['memory'][part]) / 1e6:8.0f}" for part in fifths), flush=True)
+    def profile(self, step: float) -> None:
+        eager = self.processes[EAGER]
+        floor = eager.ask("floor", 0)["seconds"]
+        print(f"  ours takes {step / floor:.2f}× the floor of {1000 * floor:.3g} ms, which is its products alone")
+        shares = eager.ask("profile", self.options.seconds)["shares"]
+        shares["Python and autograd"] = 1 - sum(shares.values())
+        print("  eager profile:", ", ".join(f"{part} {share:.0%}" for part, share in shares.items() if share))
+
+    def endure(self) -> None:
+        count = self.options.long
+        rounds = [self.processes[OURS].ask("speed", self.options.seconds) for _ in range(count)]
+        fifths = [rounds[k * count // 5 : (k + 1) * count // 5] for k in range(5)]
+        print(f"  by fifths of {count} rounds")
+        print("  steps/s", *(f"{statistics.median(each['rate'] for each in fifth):8.1f}" for fifth in fifths))
+        print("  MB     ", *(f"{max(each['memory'] for each in fifth) / 1e6:8.0f}" for fifth in fifths))
+
+    def contestants(self) -> list[str]:
+        options = self.options
+        if options.long:
+            return [OURS]
+        rivals = [EAGER, *[GRAPHED] * (options.device != "cpu"), *self.work.rivals]
+        wanted = [*options.against, *[EAGER] * options.profile] if options.against else rivals
+        rivals = [who for who in rivals if who in wanted]
+        if not options.warm:
+            return [OURS, *rivals]
+        for who in rivals:
+            with contextlib.suppress(Unavailable):  # the timing will name it
+                self.command(who)  # which installs it
+        return [OURS, *(who for who in rivals if who in (JAX, SBX))]
+
+    def play(self) -> bool:
+        """Returns whether every contestant took part."""
+        print(f"\n{self.name}: {self.work.script}", flush=True)
+        try:
+            with contextlib.ExitStack() as stack:
+                self.start(self.contestants(), stack)
+                self.describe_start()
+                if self.options.long:
+                    self.endure()
+                elif not self.options.warm:
+                    self.compare()
+        except Unavailable as error:
+            print(f"  failed: {error}")
+            return False
+        finally:
+            sys.stdout.flush()
+        return not self.absent
 
 
 def hardware(options: argparse.Namespace) -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
-    query = "import sys, torch; print(torch.backends.cpu.get_cpu_capability()); gpu = torch.cuda.is_available()\n"
-    query += "print('no GPU used' if sys.argv[1] == 'cpu' else torch.cuda.get_device_name(sys.argv[1]) if gpu else '')"
-    vectors, gpu = output([sys.executable, "-c", query, options.device]).splitlines()
-    if not gpu:
-        sys.exit(f"error: --device {options.device} is not available to PyTorch here; use cpu")
-    cpu = f"{name[1] if name else platform.machine()} ({vectors}), {options.threads} of {os.cpu_count()} threads"
-    return f"{cpu}, {gpu}, torch {importlib.metadata.version('torch')}"
+    vectors = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in info.split()]
+    gpu = "no GPU used"
+    if options.device != "cpu":
+        query = "import sys, torch; print(torch.cuda.get_device_name(sys.argv[1]))"
+        try:
+            gpu = output(sys.executable, "-c", query, options.device).decode().strip()
+        except Unavailable:
+            sys.exit(f"error: --device {options.device} is not available to PyTorch here; use cpu")
+    cpu = (name[1] if name else platform.machine()) + (f" ({', '.join(vectors)})" if vectors else "")
+    cores = f"{options.threads} of {os.cpu_count()} threads, {'pinned' if allowed_cores() else 'not pinned'}"
+    return f"{cpu}, {cores}, {gpu}, torch {importlib.metadata.version('torch')}; ours in {options.precision}"
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--long", type=int, metavar="N", help="one run, N times as long as a round, without the peer")
-    parser.add_argument("--peers", type=Path, default=Path("~/.cache/onefile-rl/peers"), help="where peers install")
-    parser.add_argument("--peer-python", type=Path, help="a Python that already has the peer")
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
+    add(
+        "--against",
+        nargs="+",
+        choices=[EAGER, GRAPHED, RELEASE, *REQUIREMENTS],
+        help="default: all that a workload has",
+    )
+    add("--device", default="cpu", help="cpu, cuda or cuda:N")
+    add("--threads", type=int, default=1)
+    add("--precision", choices=("float32", "tf32", "bfloat16"), default="float32", help="of ours alone")
+    add("--rounds", type=int, default=5)
+    add("--seconds", type=float, default=1.0, help="of a contestant's turn in a round; default: 1")
+    add("--profile", action="store_true", help="also show where an eager step's time goes, and the floor")
+    add("--long", type=int, metavar="N", help="ours alone, for N rounds")
+    add("--warm", action="store_true", help="only install and compile; the machine need not be idle")
+    add("--cache", type=Path, default=Path("~/.cache/onefile-rl/speed"), help="remove it to time compiling afresh")
+    add("--peers", type=Path, default=Path("~/.cache/onefile-rl/peers"), help="where peers install")
+    add("--peer-python", type=Path, help="a Python that already has the peers")
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
     if min(options.rounds, options.threads) < 1 or (options.long is not None and options.long < 5):
         parser.error("--rounds and --threads must be 1 or more, and --long 5 or more")
+    if not 0 <= options.seconds <= 3600:
+        parser.error("--seconds must be from 0 to 3600")
     if options.peer_python and not options.peer_python.is_file():
         parser.error(f"--peer-python {options.peer_python} is not a file")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", options.device):
         parser.error("--device must be cpu, cuda or cuda:N")
+    options.cache = options.cache.expanduser().absolute()
+    return options
+
+
+def main() -> None:
+    options = parse()
     print(hardware(options), flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        write_data(Path(folder))
-        bench = Bench(options, Path(folder))
-        for name in options.workloads or WORKLOADS:
-            (bench.endure if options.long else bench.compare)(name)
+    try:
+        options.cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder:
+            write_data(Path(folder))
+            complete = [Match(name, options, Path(folder)).play() for name in options.workloads or WORKLOADS]
+    except OSError as error:
+        sys.exit(f"error: {error}")
+    if not all(complete):
+        sys.exit("error: some contestants did not take part; the reasons are above")
 
 
 if __name__ == "__main__":

@@ -1,41 +1,51 @@
-"""Steps per second of another library on one of speed.py's workloads, and its peak memory, as JSON.
+"""d3rlpy, Stable-Baselines3 and sbx-rl on speed.py's workloads, with our scripts' networks and batches.
 
 speed.py runs this file with the Python of the peer's own environment.
 """
 
 import argparse
-import json
-import resource
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from _speed.rounds import serve
 
-def rate(work: Callable[[int], Any], warm_up: int, steps: int) -> float:
-    work(warm_up)
-    start = time.perf_counter()
-    work(steps)
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return steps / (time.perf_counter() - start)
+Work = Callable[[], int]
 
 
-def ppo(steps: int, device: str) -> float:
+def learning(model: Any, steps: int) -> Work:
+    def work() -> int:
+        model.learn(steps, reset_num_timesteps=False)
+        return steps
+
+    return work
+
+
+def ppo(device: str) -> Work:
     """Stable-Baselines3's defaults are ppo_continuous.py's, but for the options given here."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
     env = VecNormalize(make_vec_env("HalfCheetah-v5"))
-    model = PPO("MlpPolicy", env, learning_rate=lambda left: 3e-4 * left, clip_range_vf=0.2, seed=0, device=device)
-    return rate(lambda n: model.learn(n, reset_num_timesteps=False), 2048, steps)
+    return learning(PPO("MlpPolicy", env, clip_range_vf=0.2, seed=0, device=device), 2048)
 
 
-def her(steps: int, device: str) -> float:
+def sbx_ppo(device: str) -> Work:
+    """The same defaults. sbx-rl does not clip the value loss."""
+    from sbx import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    from _speed.jax_baselines import check_backend
+
+    check_backend(device)
+    return learning(PPO("MlpPolicy", VecNormalize(make_vec_env("HalfCheetah-v5")), seed=0), 2048)
+
+
+def her(device: str) -> Work:
     """Four environments, 40 updates of 512 after each 200 steps, and three hidden layers of 256."""
     import gymnasium_robotics  # noqa: F401
     from stable_baselines3 import DDPG, HerReplayBuffer
@@ -45,61 +55,103 @@ def her(steps: int, device: str) -> float:
     env = VecNormalize(make_vec_env("FetchReach-v4", n_envs=4), norm_reward=False)
     settings: dict[str, Any] = dict(batch_size=512, train_freq=50, gradient_steps=40, learning_starts=201, gamma=0.98)
     settings |= dict(replay_buffer_class=HerReplayBuffer, policy_kwargs=dict(net_arch=[256] * 3))
-    model = DDPG("MultiInputPolicy", env, seed=0, device=device, **settings)
-    return rate(lambda n: model.learn(n, reset_num_timesteps=False), 400, steps)
+    work = learning(DDPG("MultiInputPolicy", env, seed=0, device=device, **settings), 200)
+    work()  # the first episodes, after which it starts to learn
+    return work
 
 
-def continuous(config: Any, steps: int, device: str) -> float:
-    """d3rlpy's default networks are ours: two hidden layers of 256, two critics, and batches of 256."""
+def updating(model: Any, sample: Callable[[], Any], steps: int = 1) -> Work:
+    def work() -> int:
+        for _ in range(steps):
+            model.update(sample())
+        return steps
+
+    return work
+
+
+def on_cheetah(config: Any, device: str, **settings: Any) -> tuple[Any, Any]:
+    """A model, and made-up data with HalfCheetah's sizes."""
     import d3rlpy
 
-    rng, rows = np.random.default_rng(0), 50_000
-    obs, action = rng.normal(size=(rows, 17)).astype(np.float32), rng.uniform(-1, 1, (rows, 6)).astype(np.float32)
+    rng = np.random.default_rng(0)
+    rows = 50_000
+    obs = rng.normal(size=(rows, 17)).astype(np.float32)
+    action = rng.uniform(-1, 1, (rows, 6)).astype(np.float32)
     data = d3rlpy.dataset.MDPDataset(obs, action, rng.normal(size=rows), np.arange(rows) % 1000 == 999)
     scaler = d3rlpy.preprocessing.StandardObservationScaler(obs.mean(0), obs.std(0))
-    model = config(batch_size=256, observation_scaler=scaler).create(device)
+    model = config(observation_scaler=scaler, **settings).create(device)
     model.create_impl((17,), 6)
-    return rate(lambda n: [model.update(data.sample_transition_batch(256)) for _ in range(n)], 50, steps)
+    return model, data
 
 
-def iql(steps: int, device: str) -> float:
-    from d3rlpy.algos import IQLConfig
+def actor_critic(name: str, device: str, layers: int = 2, steps: int = 1, **settings: Any) -> Work:
+    """Hidden layers of 256, two critics, and batches of 256."""
+    import d3rlpy
 
-    return continuous(IQLConfig, steps, device)
-
-
-def td3_bc(steps: int, device: str) -> float:
-    from d3rlpy.algos import TD3PlusBCConfig
-
-    return continuous(TD3PlusBCConfig, steps, device)
+    for network in ("actor", "critic"):
+        settings[f"{network}_encoder_factory"] = d3rlpy.models.VectorEncoderFactory([256] * layers)
+    model, data = on_cheetah(getattr(d3rlpy.algos, f"{name}Config"), device, batch_size=256, **settings)
+    return updating(model, lambda: data.sample_transition_batch(256), steps)
 
 
-def cql(steps: int, device: str) -> float:
+def iql(device: str) -> Work:
+    return actor_critic("IQL", device)
+
+
+def td3_bc(device: str) -> Work:
+    return actor_critic("TD3PlusBC", device, steps=2)  # the actor takes every second one
+
+
+def awac(device: str) -> Work:
+    return actor_critic("AWAC", device, layers=3)
+
+
+def cql_continuous(device: str) -> Work:
+    """Ten actions from each of the three sources, and a fixed weight."""
+    return actor_critic("CQL", device, layers=3, n_action_samples=10, alpha_learning_rate=0.0)
+
+
+def dt(device: str) -> Work:
+    """Three blocks of width 128 with one head, linear embeddings, and 64 windows of 20 steps."""
+    import d3rlpy
+
+    settings: dict[str, Any] = dict(batch_size=64, context_size=20, num_layers=3, num_heads=1, activation_type="gelu")
+    settings["encoder_factory"] = d3rlpy.models.VectorEncoderFactory([128], exclude_last_activation=True)
+    settings["optim_factory"] = d3rlpy.optimizers.AdamWFactory(weight_decay=1e-4, clip_grad_norm=0.25)
+    model, data = on_cheetah(d3rlpy.algos.DecisionTransformerConfig, device, **settings)
+    return updating(model, lambda: data.sample_trajectory_batch(64, 20))
+
+
+def cql(device: str) -> Work:
     """d3rlpy's DiscreteCQL with one Nature DQN critic, stacking frames as it samples them."""
     import d3rlpy
 
-    rng, rows = np.random.default_rng(0), 2000
+    rng = np.random.default_rng(0)
+    rows = 2000
     frames = rng.integers(256, size=(rows, 1, 84, 84), dtype=np.uint8)
     columns = frames, rng.integers(4, size=rows), rng.normal(size=rows), np.arange(rows) % 25 == 24
     data = d3rlpy.dataset.MDPDataset(*columns, transition_picker=d3rlpy.dataset.FrameStackTransitionPicker(4))
     scaler = d3rlpy.preprocessing.PixelObservationScaler()
     model = d3rlpy.algos.DiscreteCQLConfig(batch_size=32, learning_rate=3e-4, observation_scaler=scaler).create(device)
     model.create_impl((4, 84, 84), 4)
-    return rate(lambda n: [model.update(data.sample_transition_batch(32)) for _ in range(n)], 10, steps)
+    return updating(model, lambda: data.sample_transition_batch(32))
+
+
+def wait() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def main() -> None:
-    workloads = {workload.__name__: workload for workload in (iql, td3_bc, cql, ppo, her)}
+    workloads = {each.__name__: each for each in (iql, td3_bc, awac, cql_continuous, dt, cql, ppo, sbx_ppo, her)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=workloads)
-    parser.add_argument("steps", type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    found = workloads[options.workload](options.steps, "cuda:0" if options.device == "cuda" else options.device)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps({"rates": [found], "peak": peak}))
+    work = workloads[options.workload]("cuda:0" if options.device == "cuda" else options.device)
+    serve(work, wait, warm_up=1 if options.workload in ("ppo", "her") else 2)
 
 
 if __name__ == "__main__":

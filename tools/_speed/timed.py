@@ -1,16 +1,14 @@
-"""Measure a script's own `train` from inside its process, and print the figures as JSON. speed.py runs this file."""
+"""A script's own `train` as a contestant, paused between rounds. speed.py runs this file."""
 
 import argparse
 import contextlib
 import functools
-import itertools
-import json
-import resource
+import math
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -21,44 +19,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from _scripts.shipped import load_script
+from _speed.rounds import cpu_seconds, reply, requests
 
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+# A measure yields to let training go on, and is sent the run's count of steps each time that moves
+Measure = Generator[None, int, Any]
 
 
 def clock() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def train(script: Any, flags: list[str], on_step: Callable[[int], None]) -> None:
-    """Train, calling `on_step` with the count after every step, and leave before the final evaluation."""
-
-    class Run(script.Run):
-        def advance(run, *args: Any) -> None:
-            super().advance(*args)
-            on_step(run.step)
-
-        def finish(run, play: Any) -> None:
-            pass
-
-    script.Run = Run
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        script.train(tyro.cli(script.Args, args=[*flags, "--eval-every", "0", "--run-dir", folder]))
-
-
-def speed(script: Any, flags: list[str], warm_up: int, window: int) -> dict[str, Any]:
-    """The rate and the resident memory in each window of steps after the warm-up."""
-    marks: list[tuple[int, float, int]] = []
-
-    def mark(step: int) -> None:
-        if step >= warm_up + len(marks) * window:
-            marks.append((step, clock(), psutil.Process().memory_info().rss))
-
-    train(script, flags, mark)
-    rates = [(after[0] - before[0]) / (after[1] - before[1]) for before, after in itertools.pairwise(marks)]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"rates": rates, "memory": [each[2] for each in marks[1:]], "peak": peak}
 
 
 class Products(TorchDispatchMode):
@@ -79,77 +50,132 @@ class Products(TorchDispatchMode):
 
 @torch.no_grad()
 def best_time(call: Callable[[], Any]) -> float:
-    times = []
+    times: list[float] = []
+    repeats = 1
     for _ in range(7):
         start = clock()
-        for _ in range(10):
+        for _ in range(repeats):
             call()
-        times.append((clock() - start) / 10)
+        times.append((clock() - start) / repeats)
+        repeats = 10 if min(times) < 2e-3 else 1
     return min(times)
 
 
-def floor(script: Any, flags: list[str], warm_up: int, window: int) -> dict[str, Any]:
-    """The seconds that a step's products take alone, each at its best: repeated, with its inputs in the cache."""
-    products, steps = Products(), [warm_up]
+class Contestant:
+    def __init__(self, script: Any, unit: int) -> None:
+        self.script = script
+        self.unit = unit  # the fewest steps that hold each kind of work in its true share
+        self.step = 0
+        self.updates: list[Any] = []  # each Graphed
+        self.notes: list[str] = []
+        self.simulator = 0.0  # seconds
+        self.started = 0.0
 
-    def count(step: int) -> None:
-        if step <= warm_up:
-            products.counts.clear()
-            steps.clear()
-        steps.append(step)
-
-    with products:
-        train(script, flags, count)
-    seconds = sum(n * best_time(products.calls[key]) for key, n in products.counts.items())
-    return {"seconds": seconds / (steps[-1] - steps[0])}
-
-
-def profile(script: Any, flags: list[str], warm_up: int, window: int) -> dict[str, Any]:
-    """The shares of the time after the warm-up that go to products, other kernels and the simulator, as they run."""
-    profiler, simulator, make_env = torch.profiler.profile(), [0.0], script.make_env
-    times: list[float] = []
-
-    def timed(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def take(self, seconds: float) -> Measure:
+        """Whole units of steps, for that long. Returns how many steps."""
+        first = self.step
         start = time.perf_counter()
-        result = method(*args, **kwargs)
-        simulator[0] += (time.perf_counter() - start) if times else 0
-        return result
+        while True:
+            goal = self.step + self.unit
+            while self.step < goal:
+                self.step = yield
+            if time.perf_counter() - start >= seconds:
+                return self.step - first
 
-    def make_timed_env(*args: Any, **kwargs: Any) -> Any:
-        env = make_env(*args, **kwargs)
-        env.step, env.reset = functools.partial(timed, env.step), functools.partial(timed, env.reset)
-        return env
+    def speed(self, seconds: float) -> Measure:
+        start = clock()
+        steps = yield from self.take(seconds)
+        return {"rate": steps / (clock() - start), "memory": psutil.Process().memory_info().rss}
 
-    def mark(step: int) -> None:
-        if step >= warm_up:
-            if not times:
-                profiler.start()
-            times.append(clock())
+    def floor(self, seconds: float) -> Measure:
+        """The seconds that a step's products take alone, each at its best: repeated, with its inputs in the cache."""
+        with Products() as products:
+            steps = yield from self.take(0)
+        return {"seconds": sum(n * best_time(products.calls[key]) for key, n in products.counts.items()) / steps}
 
-    script.make_env = make_timed_env
-    train(script, flags, mark)
-    profiler.stop()
-    unit = "device" if torch.cuda.is_initialized() else "cpu"
-    ops = {op.key.removeprefix("aten::"): op for op in profiler.key_averages() if op.key.startswith("aten::")}
-    products = sum(getattr(ops[name], f"{unit}_time_total") for name in PRODUCTS & ops.keys()) / 1e6
-    kernels = sum(getattr(op, f"self_{unit}_time_total") for op in ops.values()) / 1e6
-    parts = {"products": products, "other kernels": kernels - products, "simulator": simulator[0]}
-    return {part: seconds / (times[-1] - times[0]) for part, seconds in parts.items()}
+    def profile(self, seconds: float) -> Measure:
+        """The shares of the time that go to products, other kernels and the simulator, as they run."""
+        self.simulator = 0.0
+        with torch.profiler.profile() as profiler:
+            start = clock()
+            yield from self.take(seconds / 4)
+            whole = clock() - start
+        unit = "device" if torch.cuda.is_initialized() else "cpu"
+        ops = {op.key.removeprefix("aten::"): op for op in profiler.key_averages() if op.key.startswith("aten::")}
+        products = sum(getattr(ops[name], f"{unit}_time_total") for name in PRODUCTS & ops.keys()) / 1e6
+        kernels = sum(getattr(op, f"self_{unit}_time_total") for op in ops.values()) / 1e6
+        parts = {"products": products, "other kernels": kernels - products, "simulator": self.simulator}
+        return {"shares": {part: spent / whole for part, spent in parts.items()}}
+
+    def serve(self, warm_up: int) -> Measure:
+        while self.step < warm_up:
+            self.step = yield
+        clock()
+        compiled = any(getattr(update, "compiled", None) for update in self.updates)
+        reply(warm_up=cpu_seconds() - self.started, compiled=compiled, notes=self.notes)
+        for measure, seconds in requests():
+            reply(**(yield from getattr(self, measure)(seconds)))
+
+    def time_simulator(self) -> None:
+        make_env = self.script.make_env
+
+        def timed(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            start = time.perf_counter()
+            result = method(*args, **options)
+            self.simulator += time.perf_counter() - start
+            return result
+
+        def make_timed_env(*args: Any, **options: Any) -> Any:
+            env = make_env(*args, **options)
+            env.step = functools.partial(timed, env.step)
+            env.reset = functools.partial(timed, env.reset)
+            return env
+
+        self.script.make_env = make_timed_env
+
+    def train(self, flags: list[str], warm_up: int) -> None:
+        """Until the requests end."""
+        script = self.script
+        server = self.serve(warm_up)
+        next(server)
+
+        class Run(script.Run):  # type: ignore[name-defined]
+            def __enter__(run) -> Any:
+                super().__enter__()
+                self.started = cpu_seconds()
+                return run
+
+            def advance(run, *args: Any, **options: Any) -> None:
+                super().advance(*args, **options)
+                server.send(run.step)
+
+        class Graphed(script.Graphed):  # type: ignore[name-defined]
+            def __init__(graphed, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options)
+                self.updates.append(graphed)
+
+        script.Run = Run
+        script.Graphed = Graphed
+        script.say = lambda message: "eagerly" in message and self.notes.append(message)
+        script.CHECKPOINT_SECONDS = math.inf  # most of the clock's time is the others' rounds
+        with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.suppress(StopIteration):
+            script.train(tyro.cli(script.Args, args=[*flags, "--eval-every", "0", "--run-dir", folder]))
 
 
 def main() -> None:
-    measures = {"speed": speed, "floor": floor, "profile": profile}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=measures)
+    parser.add_argument("--time-simulator", action="store_true")
     parser.add_argument("warm_up", type=int)
-    parser.add_argument("window", type=int)
+    parser.add_argument("unit", type=int)
     parser.add_argument("script", type=Path)
     parser.add_argument("flags", nargs=argparse.REMAINDER)
     options = parser.parse_args()
-    script = load_script(options.script)
+    contestant = Contestant(load_script(options.script), options.unit)
+    if options.time_simulator:
+        contestant.time_simulator()
     try:
-        print(json.dumps(measures[options.measure](script, options.flags, options.warm_up, options.window)))
-    except script.UserError as error:
+        contestant.train(options.flags, options.warm_up)
+    except contestant.script.UserError as error:
         sys.exit(str(error))
 
 
