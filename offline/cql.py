@@ -49,7 +49,7 @@ class UsualCount(int):
 class Args:
     cql_weight: Weight = Usual(10.0)  # w: weight of the conservative term
     num_actions: Count = 10  # actions from each of its three sources, and in the max backup
-    gap_min: float | None = None  # lower clamp on a row's conservative term; None: the preset's, if any
+    gap_min: Annotated[float | None, "[-inf, inf)"] = None  # lower clamp on that term in each row
     lagrange: Switch = None  # also multiply that term by α', tuned to hold it at --target-gap
     target_gap: Annotated[float, "(-inf, inf)"] = 0.8  # g: α' grows while the term is above this
     max_backup: Switch = None  # bootstrap from the best of several next actions
@@ -395,6 +395,9 @@ def train(args: Args) -> None:
     presets = CAL_QL_PRESETS if asked.calibrate else PRESETS
     borrowed = asked.preset == "auto" and choose_preset(asked.env, presets) == "ogbench"
     args = apply_preset(asked, presets, parent="locomotion" if borrowed else None)
+    scored = args.batch_size * (3 * args.num_actions + 1)
+    activations = 2 * scored * args.critic_layers * args.hidden_dim
+    check_memory(4 * activations, "lower --num-actions or --batch-size", device)
     data = load_dataset(args, device)
     with device:
         agent = Agent(args, data.transitions)
@@ -649,7 +652,10 @@ def build_env(name: str, dataset: str | None, options: Json) -> tuple[Any, list[
             from onefile_rl import tasks
         except ImportError:
             raise UserError(f"{name} needs onefile_rl.tasks: run `pip install .` in a clone of onefile-rl") from None
-        env = tasks.make(name, dataset, **options)
+        try:
+            env = tasks.make(name, dataset, **options)
+        except (ValueError, OSError, ImportError) as error:
+            raise UserError(str(error)) from error
     elif is_minari(name):
         return minari_env(find_minari(dataset) or fetch_minari(name), options)
     else:
@@ -806,9 +812,12 @@ def minari_env(folder: Path, options: Json) -> tuple[Any, list[float]]:
     source = minari.MinariDataset(folder)
     if source.env_spec is None:
         raise UserError(f"{folder} does not record its environment; give that as --env, and this as --dataset")
+    spec = source._eval_env_spec or source.env_spec
     for wrapper in source.env_spec.additional_wrappers:
         if wrapper.name in ("NormalizeObservation", "NormalizeReward"):
             raise UserError(f"{folder} was recorded under {wrapper.name}, whose statistics are lost; record it without")
+    onlookers = ("Monitor", "RecordVideo")  # the first cannot be rebuilt, and the second writes files
+    spec.additional_wrappers = tuple(each for each in spec.additional_wrappers if each.name not in onlookers)
     reference = [source.storage.metadata.get(key, math.nan) for key in ("ref_min_score", "ref_max_score")]
     return source.recover_environment(eval_env=True, **options), reference
 
@@ -823,7 +832,10 @@ def flatten_minari(folder: Path, env: Any) -> dict[str, np.ndarray]:
     theirs, ours = dataset.action_space, env.action_space
     if theirs.shape != ours.shape or not np.allclose([theirs.low, theirs.high], [ours.low, ours.high]):
         raise ValueError(f"its actions are in {theirs} and the task's in {ours}; check --env")
-    check_memory(24 * dataset.total_steps * gym.spaces.flatdim(env.observation_space), "use fewer rows")
+    size = gym.spaces.flatdim(env.observation_space)
+    if gym.spaces.flatdim(dataset.observation_space) != size:
+        raise ValueError(f"its observations are not the task's {size} numbers; give --env a task that has the same")
+    check_memory(24 * dataset.total_steps * size, "use fewer rows")
     space = env.metadata["nested"] or dataset.observation_space  # in the task's order of keys
     episodes = []
     for episode in dataset:
@@ -865,12 +877,12 @@ def read_dataset(args: Args) -> Recording:
         raise UserError(f"{args.dataset} does not exist; check --dataset")
     source: Json = {"name": Path(args.dataset).name if args.dataset else args.env}
     with make_env(args.env, args.dataset) as env, contextlib.ExitStack() as stack:
-        try_env(env)
+        try_env(env, steps=1000 if ":" in args.env else 1)
         where: Any = args.dataset or args.env
+        stack.enter_context(blame(f"cannot read {where}"))
         try:
             if get_dataset := extra(env, "get_dataset"):
-                with blame(f"cannot get the data of {args.env}"):
-                    file = get_dataset(os.path.expanduser(args.dataset)) if args.dataset else get_dataset()
+                file = get_dataset(os.path.expanduser(args.dataset)) if args.dataset else get_dataset()
             else:
                 where = find_dataset(args)
                 file = open_arrays(where, env, stack)
@@ -896,13 +908,20 @@ def read_dataset(args: Args) -> Recording:
     return recording
 
 
-def try_env(env: Any) -> None:
+def try_env(env: Any, steps: int) -> None:
     """So that a broken task fails now, and not at the first evaluation."""
+    action = np.zeros_like(env.action_space.low).clip(env.action_space.low, env.action_space.high)
     with blame(f"{env.metadata['name']} does not follow Gymnasium's interface"):
-        first, _ = env.reset(seed=0)
-        second, *_ = env.step(np.zeros_like(env.action_space.low).clip(env.action_space.low, env.action_space.high))
-        if not first.size == second.size == gym.spaces.flatdim(env.observation_space):
-            raise ValueError(f"it gave an observation of shape {second.shape} for {env.observation_space}")
+        seen = [env.reset(seed=0)[0]]
+        for _ in range(steps):
+            obs, _, terminated, truncated, _ = env.step(action)
+            seen.append(obs)
+            if terminated or truncated:
+                break
+    for obs in seen:
+        if obs.size != gym.spaces.flatdim(env.observation_space):
+            shapes = f"{obs.shape}, where its space has {env.observation_space.shape}"
+            raise UserError(f"{env.metadata['name']} gave an observation of shape {shapes}")
 
 
 def open_arrays(path: Path, env: Any, stack: contextlib.ExitStack) -> Any:
@@ -993,7 +1012,7 @@ def check_order(obs: np.ndarray, last: np.ndarray) -> None:
                 raise ValueError(f"its rows seem to come from {lag} environments in turn.\n{CONVERT}")
     if obs.size and (one_step > obs.var(0)).all():
         lengths = np.diff(np.flatnonzero(last), prepend=-1)
-        if np.bincount(lengths, minlength=3)[2:].max() < 2 + len(lengths) / 5:
+        if np.bincount(lengths, minlength=3)[2:].max() < 2 + 0.3 * len(lengths):
             raise ValueError("its rows do not seem to be in time order; sort them, or add 'next_observations'")
         say("warning: neighbouring observations are unrelated. Are the rows in time order?")
 
@@ -1111,6 +1130,7 @@ def blank_transitions(folder: Path) -> Batch:
 import ast
 import contextlib
 import difflib
+import gc
 import hashlib
 import importlib.metadata
 import io
@@ -1197,11 +1217,14 @@ def set_up(args: Args, prefer_gpu: bool = True) -> torch.device:
     device = choose_device(args.device, prefer_gpu)
     check_sizes(args, device)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default one
+        with blame(f"PyTorch {torch.__version__} cannot use {device}"):  # it may be too old, or taken
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default one
+            torch.ones(1, device=device).item()
+        torch.backends.cudnn.deterministic = True
         torch.backends.cuda.matmul.allow_tf32 = args.precision == "tf32"
         torch.backends.cudnn.allow_tf32 = args.precision == "tf32"
-        warnings.filterwarnings("ignore", ".*capturable=True")  # Adam's complaint about warm-up
+        warnings.filterwarnings("ignore", ".*(capturable=True|TensorFloat32)")  # advice that we have weighed
     elif __name__ == "__main__":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or PyTorch takes GPU memory that it never uses
     torch.set_num_threads(args.threads)
@@ -1209,6 +1232,8 @@ def set_up(args: Args, prefer_gpu: bool = True) -> torch.device:
     torch.manual_seed(args.seed)
     seed_everything(args.seed)
     say(f"device: {device}")
+    if device.type == "cpu" and args.precision == "tf32":
+        say("note: --precision tf32 is float32 on a CPU")
     return device
 
 
@@ -1465,6 +1490,15 @@ def put(slot: Slot, value: Any) -> None:
         slot.holder[slot.key] = value
 
 
+def is_unsavable(value: Any) -> bool:
+    """Whether it may have a state that can be neither looked into nor packed, as an iterator has."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "biufc"
+    packed = (Tensor, torch.Generator, np.random.Generator, dict, list, tuple, deque, set, int, float, str)
+    constant = (*CODE, type(None), torch.device, torch.dtype, np.dtype, Path, range, slice, bytes)
+    return not (isinstance(value, packed + constant) or callable(value) or slots_in(value))
+
+
 def fingerprint(packed: Any) -> Any:
     """Differs when a value has changed or a tensor has been replaced by another."""
     match packed:
@@ -1490,29 +1524,6 @@ class State:
     def slots(self) -> list[Slot]:
         seen: set[int] = set()
         return [*walk(self.agent, "", seen), *walk(self.buffer, BUFFER, seen)]
-
-    def unsavable(self) -> list[str]:
-        constants = (*CODE, torch.device, torch.dtype, Path, range, slice, bytes, np.dtype)
-        savable = (
-            Tensor,
-            torch.Generator,
-            np.random.Generator,
-            dict,
-            list,
-            tuple,
-            deque,
-            set,
-            type(None),
-            int,
-            float,
-            str,
-        )
-        return [
-            name
-            for name, _, _, value in self.first_slots
-            if not (isinstance(value, constants + savable) or callable(value) or slots_in(value))
-            and not (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc")
-        ]
 
     def save(self, folder: Path, progress: Json) -> None:
         tensors = held(self.agent, Tensor)
@@ -1894,8 +1905,9 @@ class Run:
 
     def restore(self, changes: list[str]) -> int:
         """Go back to the checkpoint, if there is one. Returns the size that metrics.jsonl had then."""
-        for name in self.state.unsavable():
-            say(f"warning: `{name}` cannot be saved, so a resumed run starts it afresh")
+        for slot in self.state.first_slots:
+            if is_unsavable(slot.value):
+                say(f"warning: `{slot.name}` cannot be saved, so a resumed run starts it afresh")
         state = {"step": 0, "stride": 0, "metrics_size": 0}
         if (self.folder / "checkpoint.pt").exists() or (self.folder / "result.json").exists():
             state = self.state.load(self.folder, to_train=True)
@@ -1977,7 +1989,7 @@ class Run:
         result = self.play(play)
         self.evaluating = False
         self.clock = time.perf_counter()
-        self.logger.log(self.step, "eval", result | {"returns": None})
+        self.logger.log(self.step, "eval", {key: x for key, x in result.items() if not isinstance(x, str | list)})
         if self.step + self.stride <= self.args.steps:
             say(f"step {self.step:,}: {describe(result)}")
         return result
@@ -2031,8 +2043,8 @@ def cpu_copy(agent: Any) -> Any:
             copies[id(slot.value)] = slot.value.detach().to("cpu", copy=True)
         elif isinstance(slot.value, torch.device):
             copies[id(slot.value)] = torch.device("cpu")
-        elif isinstance(slot.value, torch.optim.Optimizer | Iterator | types.ModuleType):
-            copies[id(slot.value)] = slot.value  # acting has no use for these
+        elif isinstance(slot.value, torch.optim.Optimizer | types.ModuleType) or is_unsavable(slot.value):
+            copies[id(slot.value)] = slot.value  # these need not or cannot be copied
     return deepcopy(agent, copies).eval()
 
 
@@ -2105,6 +2117,7 @@ def accelerate(update: Callable[..., Json], agent: nn.Module, args: Args, update
 def capture(update: Callable[[], Json]) -> tuple[Callable[[], None], Json]:
     """Record the kernels of one update without running them. Returns the replay, and the tensors
     that it fills."""
+    gc.collect()  # an old graph that was freed during the capture would spoil it
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     before = generator.clone_state()
     graph = torch.cuda.CUDAGraph()
@@ -2140,7 +2153,8 @@ class Graphed:
         if compiled:
             torch._dynamo.config.trace_autograd_ops = True
             torch._dynamo.config.side_effect_replay_policy = "error"  # so a Python counter fails at once
-            self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+            options: Json = {"compile_threads": 1, "deterministic": True}  # no kernel is chosen by its timing
+            self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options=options)
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[Callable[[], None], Json]] = {}
         self.watched: list[tuple[Slot, int]] = []

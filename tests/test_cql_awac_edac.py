@@ -76,7 +76,7 @@ def test_update_matches_the_reference(case, monkeypatch):
             np.testing.assert_allclose(metrics[key].item(), expected[k], err_msg=f"{key}[{k}]", **TOLERANCE)
 
     final = section(arrays, "final")
-    unused = case == "cql" and "log_alpha_prime" not in final
+    unused = case == "cql"  # its file has no log α'
     assert sum(value.numel() for value in final.values()) + unused == sum(p.numel() for p in agent.parameters())
     for key, expected in final.items():
         np.testing.assert_allclose(weight_at(agent, key), expected, err_msg=key, **TOLERANCE)
@@ -341,6 +341,12 @@ def test_edac_checks_memory_for_the_presets_ensemble():
         patch.setattr(module, "check_sizes", lambda args, device: sizes.append(args.num_critics))
         settings_of_a_run("edac", patch, env="hopper-medium-v2", eta=0.0)
     assert sizes[-1] == 500
+
+
+def test_cql_refuses_more_actions_than_memory_holds():
+    module = offline("cql")
+    with pytest.raises(module.UserError, match="--num-actions"):
+        module.train(module.Args(device="cpu", num_actions=10**9))
 
 
 def test_edac_can_standardise_rewards(tmp_path):
