@@ -1,5 +1,7 @@
 """tools/play.py --export."""
 
+import gc
+import logging
 import tarfile
 from pathlib import Path
 
@@ -24,13 +26,24 @@ SHORT = {  # Pendulum's actions are in ±2, so that scaling shows
 }
 # Runs each program on its inputs, where the project and everything that a script needs but PyTorch is missing
 ALONE = """
-import sys
+import gc, sys
+gc.disable()
 sys.modules.update(dict.fromkeys(["onefile_rl", "_play", "_scripts", "gymnasium", "tyro", "h5py", "mujoco"]))
 import torch
 torch.set_num_threads(1)
 programs = {path: (torch.export.load(path).module(), cases) for path, cases in torch.load("inputs.pt").items()}
 torch.save({path: [policy(*case) for case in cases] for path, (policy, cases) in programs.items()}, "actions.pt")
 """
+
+
+@pytest.fixture(autouse=True)
+def quick_tracing(monkeypatch):
+    """Spares tracing the log that pytest would make it write, and the collector's walks over PyTorch."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def trained(name, folder, *replacements):
