@@ -573,7 +573,7 @@ def unsuitable(env: gym.Env) -> str | None:
         return "has achieved and desired goals of different shapes"
     if not goal_method(env, "compute_reward"):
         return "has no compute_reward"
-    actions = env.action_space
+    actions: Any = env.action_space
     continuous = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
     if not continuous or np.abs([actions.low, actions.high]).max() > 1e30:
         return "does not have bounded, continuous actions"
