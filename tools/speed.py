@@ -55,7 +55,9 @@ class Match:
             module = "_speed.jax_baselines" if who == JAX else "_speed.peers"
             return [python, "-m", module, "sbx_ppo" if who == SBX else self.name, *hardware]
         script = released_script(work.script, self.folder) if who == RELEASE else ROOT / work.script
-        command = [sys.executable, "-m", "_speed.timed", *["--time-simulator"] * (options.profile and who == EAGER)]
+        command: list[Any] = [sys.executable, "-m", "_speed.timed"]
+        if options.profile and who == EAGER:
+            command.append("--time-simulator")
         command += [work.warm_up, work.unit, script, *work.flags.split(), "--steps", LONG_RUN, *hardware]
         if who != RELEASE:
             command += ["--precision", options.precision]

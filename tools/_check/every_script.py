@@ -26,7 +26,7 @@ from _sweep.local import cores
 from _sweep.manifest import UserError
 from _sweep.plan import find_script
 
-# Rounding grows as Adam divides by small moments. Another batch or a skipped step gives ten times this.
+# Rounding grows as Adam divides by small moments, so a faithful run is close and not equal
 TOLERANCE = 0.05
 TIMEOUT = 1800  # seconds for one script
 HOST_BYTES = 3e9  # that a trial may take, with its compiler

@@ -153,8 +153,8 @@ def spy_on(script: Any, outcome: Outcome, stand_in: bool, timed: bool) -> None:
 
 class Trial:
     def __init__(self, path: Path, device: str, folder: Path, **settings: Any) -> None:
-        script = load_script(path)
-        self.path = path
+        self.path = Path(shutil.copy(path, folder))  # so that an edit meanwhile does not make it another run
+        script = load_script(self.path)
         self.device = device
         self.folder = folder
         self.family = family(script)

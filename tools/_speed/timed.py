@@ -116,6 +116,10 @@ class Contestant:
         for measure, seconds in requests():
             reply(**(yield from getattr(self, measure)(seconds)))
 
+    def hear(self, message: str) -> None:
+        if "eagerly" in message:
+            self.notes.append(message)
+
     def time_simulator(self) -> None:
         make_env = self.script.make_env
 
@@ -156,7 +160,7 @@ class Contestant:
 
         script.Run = Run
         script.Graphed = Graphed
-        script.say = lambda message: "eagerly" in message and self.notes.append(message)
+        script.say = self.hear
         script.CHECKPOINT_SECONDS = math.inf  # most of the clock's time is the others' rounds
         with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.suppress(StopIteration):
             script.train(tyro.cli(script.Args, args=[*flags, "--eval-every", "0", "--run-dir", folder]))
