@@ -272,7 +272,8 @@ class Progress:
     actions: list[np.ndarray] = field(default_factory=list)  # of the episode in progress
     obs: Any = None  # where they led
     total: float = 0.0  # and what they earned
-    failures: list[bool] = field(default_factory=list)  # of the episodes that had a success flag
+    judged: int = 0  # finished episodes that had a success flag
+    failed: int = 0  # those of them that did not succeed
 
 
 class Replay:
@@ -362,7 +363,8 @@ class Collector:
             episode = {"return": progress.total, "length": len(progress.actions), "success": success}
             run.logger.log(run.step + 1, "episode", episode)
             if success is not None:
-                progress.failures.append(not success)
+                progress.judged += 1
+                progress.failed += not success
             progress.actions.clear()
 
     def reset(self) -> np.ndarray:
@@ -407,7 +409,7 @@ def online_figures(progress: Progress) -> dict[str, Any]:
         "offline_score": None,
         "offline_return_mean": None,
         "offline_success_rate": None,
-        "regret": float(np.mean(progress.failures)) if progress.failures else None,
+        "regret": progress.failed / progress.judged if progress.judged else None,
         "pretrained": None,
     }
 
@@ -691,9 +693,9 @@ def make_env(name: str, dataset: str | None = None, **options: Any) -> gym.Env:
     """The evaluation environment. Its metadata has `reference`: the returns that score 0 and 100."""
     with blame(f"cannot make --env {name}"):
         env, reference = build_env(name, dataset, options)
-        if not (isinstance(env.action_space, gym.spaces.Box) and env.action_space.dtype.kind == "f"):
+        if not isinstance(env.action_space, gym.spaces.Box):
             kind = type(env.action_space).__name__
-            raise UserError(f"{name} has a {kind} action space; choose a task with a Box of floats")
+            raise UserError(f"{name} has a {kind} action space; choose a continuous (Box) task")
         nested = None if isinstance(env.observation_space, gym.spaces.Box) else env.observation_space
         if nested is not None:
             env = gym.wrappers.FlattenObservation(env)
@@ -952,6 +954,7 @@ def read_dataset(args: Args) -> Recording:
         raise UserError(f"{args.dataset} does not exist; check --dataset")
     source: Json = {"name": Path(args.dataset).name if args.dataset else args.env}
     with make_env(args.env, args.dataset) as env, contextlib.ExitStack() as stack:
+        stack.callback(set_random_state, random_state())  # a task may seed the global generators
         try_env(env, steps=1000 if ":" in args.env else 1)
         where: Any = args.dataset or args.env
         stack.enter_context(blame(f"cannot read {where}"))

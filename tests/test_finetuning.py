@@ -275,7 +275,8 @@ def test_new_rows_follow_their_episodes(name, episodes, capacity, unplayed, spar
     actions = np.array([row["action"] for row in expected])
     np.testing.assert_allclose(collector.env.actions, actions * (200, 10) + np.array([200, -20]))
     assert log == finished
-    assert replay.progress.failures == [not episode["success"] for *_, episode in finished]
+    assert replay.progress.judged == len(finished)
+    assert replay.progress.failed == sum(not episode["success"] for *_, episode in finished)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -403,7 +404,7 @@ def test_killed_again_and_again_equals_uninterrupted(name, chosen):
 def test_a_finished_run_can_be_lengthened():
     train(FQL, "run", steps=13, offline_steps=None)
     longer = train(FQL, "run", steps=22, offline_steps=None, resume=True)
-    assert differences(outcome(longer), outcome(train(FQL, "whole", steps=22))) == ["metrics.jsonl"]
+    assert differences(outcome(longer), outcome(train(FQL, "whole", steps=22))) == []
 
 
 @pytest.mark.parametrize("env", ["Solitary-v0", "GlobalNoise-v0", "maze2d-umaze-v1", "pen"])
