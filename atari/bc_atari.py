@@ -1200,6 +1200,8 @@ def keep_stored_settings(args: Args) -> None:
         carries_on = config["identity"]["code"] == code or not (folder / "result.json").exists()
         if args.run_dir or (carries_on and same_flags(args, config)):
             given = given_flags(args).keys() | config.get("flags", {}).keys() | UNHASHED
+            if getattr(args, "preset", "auto") not in ("auto", config["args"].get("preset")):
+                given |= {key for key, value in vars(args).items() if value is None or is_usual(value)}
             for key, value in stored_settings(config).items():
                 if key not in given and value != as_json(getattr(args, key)):
                     setattr(args, key, value)

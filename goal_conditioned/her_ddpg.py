@@ -529,7 +529,9 @@ class Uniform(gym.Wrapper):
         return self.observe(obs), info
 
     def step(self, action: np.ndarray) -> tuple[Json, float, bool, bool, Json]:
-        obs, reward, terminated, truncated, info = self.env.step(np.array(action, self.action_space.dtype))
+        dtype: Any = self.action_space.dtype
+        action = np.array(action, dtype if dtype.kind == "f" else np.float32)
+        obs, reward, terminated, truncated, info = self.env.step(action)
         reward = float(np.asarray(reward).item())
         success = info.get("is_success", info.get("success"))
         info = {**info, "success": None if success is None else float(np.asarray(success).item())}
@@ -574,7 +576,7 @@ def unsuitable(env: gym.Env) -> str | None:
     if not goal_method(env, "compute_reward"):
         return "has no compute_reward"
     actions: Any = env.action_space
-    continuous = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
+    continuous = isinstance(actions, gym.spaces.Box)
     if not continuous or np.abs([actions.low, actions.high]).max() > 1e30:
         return "does not have bounded, continuous actions"
     return None
@@ -1363,6 +1365,8 @@ def keep_stored_settings(args: Args) -> None:
         carries_on = config["identity"]["code"] == code or not (folder / "result.json").exists()
         if args.run_dir or (carries_on and same_flags(args, config)):
             given = given_flags(args).keys() | config.get("flags", {}).keys() | UNHASHED
+            if getattr(args, "preset", "auto") not in ("auto", config["args"].get("preset")):
+                given |= {key for key, value in vars(args).items() if value is None or is_usual(value)}
             for key, value in stored_settings(config).items():
                 if key not in given and value != as_json(getattr(args, key)):
                     setattr(args, key, value)

@@ -482,9 +482,9 @@ def make_env(name: str, dataset: str | None = None, **options: Any) -> gym.Env:
     """The evaluation environment. Its metadata has `reference`: the returns that score 0 and 100."""
     with blame(f"cannot make --env {name}"):
         env, reference = build_env(name, dataset, options)
-        if not (isinstance(env.action_space, gym.spaces.Box) and env.action_space.dtype.kind == "f"):
+        if not isinstance(env.action_space, gym.spaces.Box):
             kind = type(env.action_space).__name__
-            raise UserError(f"{name} has a {kind} action space; choose a task with a Box of floats")
+            raise UserError(f"{name} has a {kind} action space; choose a continuous (Box) task")
         nested = None if isinstance(env.observation_space, gym.spaces.Box) else env.observation_space
         if nested is not None:
             env = gym.wrappers.FlattenObservation(env)
@@ -743,6 +743,7 @@ def read_dataset(args: Args) -> Recording:
         raise UserError(f"{args.dataset} does not exist; check --dataset")
     source: Json = {"name": Path(args.dataset).name if args.dataset else args.env}
     with make_env(args.env, args.dataset) as env, contextlib.ExitStack() as stack:
+        stack.callback(set_random_state, random_state())  # a task may seed the global generators
         try_env(env, steps=1000 if ":" in args.env else 1)
         where: Any = args.dataset or args.env
         stack.enter_context(blame(f"cannot read {where}"))
@@ -1564,6 +1565,8 @@ def keep_stored_settings(args: Args) -> None:
         carries_on = config["identity"]["code"] == code or not (folder / "result.json").exists()
         if args.run_dir or (carries_on and same_flags(args, config)):
             given = given_flags(args).keys() | config.get("flags", {}).keys() | UNHASHED
+            if getattr(args, "preset", "auto") not in ("auto", config["args"].get("preset")):
+                given |= {key for key, value in vars(args).items() if value is None or is_usual(value)}
             for key, value in stored_settings(config).items():
                 if key not in given and value != as_json(getattr(args, key)):
                     setattr(args, key, value)

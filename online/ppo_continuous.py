@@ -524,7 +524,7 @@ class Uniform(gym.Wrapper):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Json]:
         action = np.array(action)
         space = self.task_action
-        if action.dtype != space.dtype:  # rounding can cross a bound
+        if action.dtype != space.dtype and space.dtype.kind == "f":  # rounding can cross a bound
             action = np.array(action.astype(space.dtype).clip(space.low, space.high))
         obs, reward, terminated, truncated, info = self.env.step(action)
         reward = float(np.asarray(reward).item())
@@ -549,9 +549,9 @@ def make_env(name: str, **options: Any) -> gym.Env:
         except gym.error.UnregisteredEnv as error:
             hint = "" if ":" in name else nearest(name, gym.registry)
             raise UserError(f"cannot make --env {name}.{hint or f' {error}'}") from error
-        if not (isinstance(env.action_space, gym.spaces.Box) and env.action_space.dtype.kind == "f"):
+        if not isinstance(env.action_space, gym.spaces.Box):
             kind = type(env.action_space).__name__
-            raise UserError(f"{name} has a {kind} action space; choose a task with a Box of floats")
+            raise UserError(f"{name} has a {kind} action space; choose a continuous (Box) task")
         if not env.observation_space.is_np_flattenable:
             raise UserError(f"{name} has observations of no fixed size; wrap it so that they have one")
         if not env.spec.max_episode_steps:  # or an evaluation might never end
@@ -1320,6 +1320,8 @@ def keep_stored_settings(args: Args) -> None:
         carries_on = config["identity"]["code"] == code or not (folder / "result.json").exists()
         if args.run_dir or (carries_on and same_flags(args, config)):
             given = given_flags(args).keys() | config.get("flags", {}).keys() | UNHASHED
+            if getattr(args, "preset", "auto") not in ("auto", config["args"].get("preset")):
+                given |= {key for key, value in vars(args).items() if value is None or is_usual(value)}
             for key, value in stored_settings(config).items():
                 if key not in given and value != as_json(getattr(args, key)):
                     setattr(args, key, value)

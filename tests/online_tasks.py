@@ -94,7 +94,6 @@ VARIETIES = {
     "Image": dict(observation_space=spaces.Box(0, 255, (2, 2), np.uint8), observe=lambda t: np.uint8([[t, 255]] * 2)),
     "Doubles": dict(action_space=spaces.Box(-0.1, 0.1, (2, 1), np.float64)),
     "Halves": dict(action_space=spaces.Box(-1, 1, (2,), np.float16)),
-    "Integers": dict(action_space=spaces.Box(-3, 3, (2,), np.int64)),
     "Discrete": dict(observation_space=spaces.Discrete(5, start=1), observe=lambda t: t + 1),
     "Nested": dict(
         observation_space=spaces.Dict(

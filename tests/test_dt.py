@@ -230,11 +230,12 @@ def test_act_from_keeps_nothing_and_takes_its_example_inputs():
         ("hammer-cloned-v1", (12800, 1, 4096, 8e-4)),
         ("antmaze-large-play-v2", (1, 1, 64, 1e-4)),
         ("antmaze-large-navigate-singletask-v0", (None, None, 64, 1e-4)),
+        ("D4RL/antmaze/umaze-v1", (None, None, 64, 1e-4)),
     ],
 )
 def test_published_settings(env, expected):
     module = script(DT)
-    args = module.apply_preset(module.Args(env=env), module.PRESETS)
+    args = module.apply_preset(module.Args(env=env), module.PRESETS, module.dt_preset(env))
     assert (args.target_return, args.return_scale, args.batch_size, args.actor_lr) == expected
 
 

@@ -64,7 +64,6 @@ def test_it_trains_and_is_evaluated(name, capsys):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("Integers", "choose a task with a Box of floats"),
         ("Sequence", "observations of no fixed size"),
         ("WrongSize", "its observations have 3 and 3 numbers, and their space 1"),
         ("OldInterface", "does not follow Gymnasium's interface: ValueError: not enough values to unpack"),

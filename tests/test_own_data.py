@@ -297,6 +297,7 @@ ALLOWED = {
     # https://github.com/DLR-RM/stable-baselines3/issues/1647
     "a reward in an array": outcome_is("self.x, np.array([1.0]), np.array([False]), np.False_, {}"),
     "lists and integers": outcome_is("[0, self.t], 1, 0, 0, {}"),
+    "a Box declared as whole numbers": "    action_space = gym.spaces.Box(-3, 3, (2,), int)",
     "one instance at a time": ONE_INSTANCE,
 }
 
@@ -317,7 +318,6 @@ BROKEN = {
     "objects": (outcome_is("np.array([None, 1]), 1.0, False, False, {}"), "NaN or infinity"),
     "two rewards": (outcome_is("self.x, self.x, False, False, {}"), "array of size 1"),
     "NaN": (outcome_is("self.x, np.nan, False, False, {}"), "NaN or infinity"),
-    "whole-number actions": ("    action_space = gym.spaces.Box(0, 3, (2,), int)", "a Box of floats"),
 }
 
 

@@ -117,6 +117,13 @@ def test_a_changed_default_does_not_change_an_adopted_run(checker):
     assert differences(outcome(folder), checker.baseline) == []
 
 
+def test_another_preset_on_resume_is_applied_whole(checker):
+    train(checker, stop_at=10, run_dir="run", preset="antmaze")
+    train(checker, run_dir="run", preset="kitchen", resume=True)
+    args = read_json("run/config.json")["args"]
+    assert (args["expectile"], args["beta"], args["reward_shift"]) == (0.7, 0.5, 0)
+
+
 def test_a_setting_that_an_older_run_lacks_counts_as_its_default(checker):
     train(checker, stop_at=10, run_dir="run")
     output = train(checker, ("class Args:\n", "class Args:\n    novelty: float = 2.0\n"), run_dir="run", resume=True)
