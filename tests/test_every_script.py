@@ -86,7 +86,8 @@ def test_runs_alone_in_an_empty_folder(checker):
 
 
 def test_another_seed_gives_another_result(checker):
-    assert differences(outcome(checker.train("seed1", seed=1)), checker.baseline)
+    _ = checker.baseline
+    assert differences(weights(checker.train("seed1", seed=1)), weights(checker.folder / "baseline"))
 
 
 def test_evaluation_does_not_change_training(checker):
