@@ -96,6 +96,7 @@ PRESETS: dict[str, dict[str, Any]] = {  # the paper's. The default is its settin
     "adroit": DEEP | dict(steps=1_000_000),  # published for Adroit with sparse rewards, not D4RL's
     "ogbench": dict(backup_entropy=True, final_eval_episodes=50),
 }
+PRESETS |= {f"{task}sparse": PRESETS["adroit"] for task in ("pen", "door", "hammer", "relocate")}
 
 
 class Batch(NamedTuple):

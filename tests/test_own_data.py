@@ -201,7 +201,8 @@ WRAPPERS = {
     "none": lambda env: env,
     "nested spaces": Nested,
     "rescaled actions": lambda env: gym.wrappers.RescaleAction(env, 0.0, 5.0),
-    "stacked frames": lambda env: gym.wrappers.FrameStackObservation(env, 3),  # Minari's issue 307
+    # https://github.com/Farama-Foundation/Minari/issues/307
+    "stacked frames": lambda env: gym.wrappers.FrameStackObservation(env, 3),
     "Monitor": Monitor,  # https://github.com/Farama-Foundation/Minari/issues/302
 }
 
