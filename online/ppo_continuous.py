@@ -1252,19 +1252,23 @@ def warm_start(agent: nn.Module, folder: Path) -> None:
 
 
 def identify(args: Args, dataset: Json | None) -> Json:
-    """What decides the result: the settings, the data, and the code above this block less its
-    comments, docstrings and messages."""
-    tree = ast.parse(SCRIPT.partition(b"\n# ==== Run folder")[0])
-    for node in ast.walk(tree):
-        for body in (getattr(node, "body", None), getattr(node, "orelse", None)):
-            if isinstance(body, list):
-                body[:] = [statement for statement in body if not is_remark(statement)]
+    """What decides the result: the settings, the code and the data."""
     identity = {key: value for key, value in asdict(args).items() if key not in UNHASHED}
-    identity["code"] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+    identity["code"] = code_hash(SCRIPT)
     identity["data"] = dataset and dataset["sha256"][:16]
     if dataset and "task_version" in dataset:
         identity["task_version"] = dataset["task_version"]
     return as_json(identity)
+
+
+def code_hash(source: bytes) -> str:
+    """Of the code above this block, less its comments, docstrings and messages."""
+    tree = ast.parse(source.partition(b"\n# ==== Run folder")[0])
+    for node in ast.walk(tree):
+        for body in (getattr(node, "body", None), getattr(node, "orelse", None)):
+            if isinstance(body, list):
+                body[:] = [statement for statement in body if not is_remark(statement)]
+    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
 
 
 def is_remark(statement: ast.stmt) -> bool:
@@ -1315,7 +1319,7 @@ def same_flags(args: Args, config: Json) -> bool:
 
 def keep_stored_settings(args: Args) -> None:
     """A default that has changed since a run began must not change that run."""
-    code = identify(args, None)["code"]
+    code = code_hash(SCRIPT)
     for folder, config in earlier_runs(args).items():
         carries_on = config["identity"]["code"] == code or not (folder / "result.json").exists()
         if args.run_dir or (carries_on and same_flags(args, config)):

@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 import shutil
 import signal
+import sys
 import typing
 from pathlib import Path
 
@@ -61,11 +63,23 @@ def test_property(checker, check):
     check(checker)  # raises check.Failure; test_check.py shows that each one can
 
 
+IN_A_NEW_PYTHON = {"tc_iql_adroit", "ppo_continuous", "diql_atari", "her_ddpg"}  # that takes seconds to start
+
+
+def without_the_project(module):
+    """Fails if the script has imported anything of ours, and stops it from doing so later."""
+    assert not re.search(r"^(from|import) (onefile_rl|_scripts|tasks|tools)", module.SCRIPT.decode(), re.MULTILINE)
+    sys.modules["onefile_rl"] = None
+
+
 def test_runs_alone_in_an_empty_folder(checker):
-    alone = shutil.copy(checker.path, ".")
-    process = python("-I", alone, *flags(checker.settings))
-    assert process.returncode == 0, process.stderr
-    assert "warning" not in process.stdout.lower() + process.stderr.lower()
+    alone = Path(shutil.copy(checker.path, ".")).absolute()
+    if checker.path.stem in IN_A_NEW_PYTHON:
+        process = python("-I", alone, *flags(checker.settings))
+        code, output = process.returncode, process.stdout + process.stderr
+    else:
+        code, output = finish(launch(alone, checker.settings, without_the_project))
+    assert code == 0 and "warning" not in output.lower(), output
     (folder,) = Path("runs", checker.path.stem).glob("*/seed0-*")
     assert differences(outcome(folder), checker.baseline) == []
     assert (folder / "script.py").read_bytes() == checker.path.read_bytes()

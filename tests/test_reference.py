@@ -1,5 +1,6 @@
 """Each script's real `update` against what the original formulation computes. All numbers come from the files."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,22 @@ def test_offline_update(name, numbers, settings):
         return agent.update(module.Batch(*(column[rows] for column in data)), *delayed)
 
     compare(agent, arrays, update)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_compiled_iql_update():
+    module, arrays = script("offline/iql.py"), reference("iql")
+    data = module.Batch(**{key: value.float() for key, value in section(arrays, "data").items()})
+    agent = build(module, arrays, OFFLINE_SETTINGS | IQL, data)
+    chosen = arrays["batches"][0].clone()
+    step = module.Graphed(lambda: agent.update(module.Batch(*[x[chosen] for x in data])), agent, False, True)
+
+    def update(k, rows):
+        chosen.copy_(rows)
+        return step()
+
+    compare(agent, arrays, update)
+    assert step.compiled is not None
 
 
 def test_rebrac_update(monkeypatch):

@@ -119,9 +119,9 @@ def test_a_changed_default_does_not_change_an_adopted_run(checker):
 
 def test_another_preset_on_resume_is_applied_whole(checker):
     train(checker, stop_at=10, run_dir="run", preset="antmaze")
-    train(checker, run_dir="run", preset="kitchen", resume=True)
+    train(checker, run_dir="run", preset="maze2d", resume=True)
     args = read_json("run/config.json")["args"]
-    assert (args["expectile"], args["beta"], args["reward_shift"]) == (0.7, 0.5, 0)
+    assert (args["expectile"], args["beta"], args["reward_shift"]) == (0.7, 3, 0)
 
 
 def test_a_setting_that_an_older_run_lacks_counts_as_its_default(checker):

@@ -121,7 +121,7 @@ def test_a_dropped_pen_ends_the_episode():
     assert terminated and heights[-1] < 0.075 <= min(heights[:-1])
 
 
-def test_episodes_go_through_the_policy_together_and_score_as_they_would_alone():
+def test_an_episode_scores_as_it_would_alone():
     module, batches = script(), []
 
     def policy(obs):
@@ -130,7 +130,7 @@ def test_episodes_go_through_the_policy_together_and_score_as_they_would_alone()
 
     args = module.Args(env="hopper", seed=3)
     returns = module.evaluate(policy, args, 27)["returns"]
-    assert batches[0] == 25 and len(set(returns)) == 27
+    assert set(batches) == {1} and len(set(returns)) == 27
     env, total, over = module.make_env("hopper"), 0, False
     obs, _ = env.reset(seed=module.evaluation_seed(args, 26))
     while not over:

@@ -77,10 +77,12 @@ class Checker:
     def __init__(self, path: Path, folder: Path, **settings: Any) -> None:
         script = load_script(path)
         self.path, self.folder, self.family = path, folder, family(script)
+        self.code_hash = functools.cache(getattr(script, "code_hash", str))  # or it is a fifth of each tiny run
         self.settings = small_settings(script, folder, settings.get("env")) | settings
 
     def train(self, name: str, patch: Callable[[Any], None] = lambda script: None, **settings: Any) -> Path:
         script = load_script(self.path)
+        script.code_hash = self.code_hash
         patch(script)
         with contextlib.redirect_stdout(io.StringIO()) as self.output, contextlib.redirect_stderr(self.output):
             script.train(script.Args(**self.settings | settings | {"run_dir": str(self.folder / name)}))
