@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/python offline/tc_iql_adroit.py --env pen --dataset samples/pen.hdf5 --steps 5000 --eval-every 1000
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from _scripts.shipped import ROOT
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all of PyTorch
 
 
 def pytest_runtest_setup(item):

@@ -158,19 +158,26 @@ def test_every_algorithm_flag_changes_the_outcome(checker):
     algorithm = [flag for flag in itertools.takewhile(lambda flag: flag != "env", fields) if flag not in NOT_TRAINING]
     make_env = functools.cache(script(name).make_env)
 
+    finished = []
+
     def hurry(module):
+        module.Run.finish = lambda run, play: finished.append(run)  # no checkpoint, and no evaluation
         module.SCRIPT = b""  # nothing to parse for the hash
         module.make_env = make_env if "dataset" in fields else module.make_env  # with data, only spaces are read
         module.evaluate = lambda *_: dict(return_mean=0.0, returns=[0.0], score=None, success_rate=None)
 
     def train(settings):
         brief = dict(steps=checker.settings["steps"] // 4, eval_every=0, log_every=10**6)
-        return checker.train(f"flag{next(runs)}", hurry, **brief | {k: v for k, v in settings.items() if k in fields})
+        checker.train(f"flag{next(runs)}", hurry, **brief | {k: v for k, v in settings.items() if k in fields})
+        return finished.pop()
+
+    def learned(run):
+        return {key: x.detach() for key, x in run.agent.named_parameters() if key.endswith(("weight", "log_std"))}
 
     def trials(flag, context, base):
-        for value in other_values(fields[flag], read_json(base / "config.json")["args"][flag]):
+        for value in other_values(fields[flag], base.config["args"][flag]):
             try:
-                yield bool(differences(weights(train(context | {flag: value})), weights(base)))
+                yield bool(differences(learned(train(context | {flag: value})), learned(base)))
             except Exception as error:
                 if type(error).__name__ != "UserError":  # the value is out of range
                     raise
