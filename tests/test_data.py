@@ -196,11 +196,17 @@ def test_bad_tasks_are_refused(env, message):
 
 @linux_only
 def test_a_million_rows_load_in_three_times_their_size():
-    arrays = transitions(script().make_env("halfcheetah"), (1000,) * 1000)
-    settings = dict(env="halfcheetah", dataset=write_hdf5(Path("big.hdf5"), arrays), hidden_dim=16)
-    settings |= dict(steps=1, final_eval_episodes=1)
-    assert finish(launch(ROOT / TC_IQL, settings, peak_memory))[0] == 0
-    assert 1 < int(Path("peak").read_text()) / sum(array.nbytes for array in arrays.values()) < 3
+    """Beyond a run on two episodes, whose memory is the libraries' and does not grow with the data."""
+    peaks = []
+    for episodes in (2, 1000):
+        arrays = transitions(script().make_env("halfcheetah"), (1000,) * episodes)
+        settings = dict(env="halfcheetah", dataset=write_hdf5(Path(f"{episodes}.hdf5"), arrays), hidden_dim=16)
+        settings |= dict(steps=1, final_eval_episodes=1)
+        assert finish(launch(ROOT / TC_IQL, settings, peak_memory))[0] == 0
+        peaks.append(int(Path("peak").read_text()))
+    ratio = (peaks[1] - peaks[0]) / sum(array.nbytes for array in arrays.values())
+    print(f"peak: {ratio:.2f} times the arrays")
+    assert 1 < ratio < 3
 
 
 @pytest.mark.filterwarnings("ignore:.*Box action space maximum and minimum")
