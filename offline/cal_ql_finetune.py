@@ -703,6 +703,19 @@ class LastLinear(nn.Linear):
             return super().forward(x.float())
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, a random number for each unit takes longer than the layer's product. So each draw of
+    64 bits decides four units, which rounds p to a multiple of 2⁻¹⁶."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or not (self.training and 0 < self.p < 1):
+            return super().forward(x)
+        draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 4 + 1,), device=x.device)
+        quarters = draws.view(torch.int16)[: x.numel()].view(x.shape)
+        kept = quarters >= int(self.p * 2**16) - 2**15
+        return x * kept / (1 - self.p)
+
+
 def adam(parameters: Iterable[Tensor], lr: float | Tensor, **options: Any) -> torch.optim.Adam:
     """Adam that can be compiled and graphed. For that, a rate that changes must be a tensor."""
     weights = list(parameters)
@@ -2407,7 +2420,8 @@ class Graphed:
         if compiled:
             torch._dynamo.config.trace_autograd_ops = True
             torch._dynamo.config.side_effect_replay_policy = "error"  # so a Python counter fails at once
-            options: Json = {"compile_threads": 1, "deterministic": True}  # no kernel is chosen by its timing
+            options: Json = {"compile_threads": 1, "size_asserts": False}
+            options["deterministic"] = True  # no kernel is chosen by its timing
             self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options=options)
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[Callable[[], None], Json]] = {}

@@ -207,7 +207,7 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.up = nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
@@ -233,7 +233,7 @@ class DecisionTransformer(nn.Module):
         self.embed_obs = nn.Linear(data.obs.shape[1], width)
         self.embed_action = nn.Linear(data.action.shape[1], width)
         self.norm_in = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(args.dropout)
+        self.dropout = Dropout(args.dropout)
         self.blocks = nn.ModuleList(Block(width, args.num_heads, args.dropout) for _ in range(args.num_layers))
         self.norm_out = nn.LayerNorm(width)
         self.head = LastLinear(width, data.action.shape[1])
@@ -442,6 +442,19 @@ class LastLinear(nn.Linear):
             return super().forward(x)
         with torch.autocast(x.device.type, enabled=False):
             return super().forward(x.float())
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, a random number for each unit takes longer than the layer's product. So each draw of
+    64 bits decides four units, which rounds p to a multiple of 2⁻¹⁶."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or not (self.training and 0 < self.p < 1):
+            return super().forward(x)
+        draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 4 + 1,), device=x.device)
+        quarters = draws.view(torch.int16)[: x.numel()].view(x.shape)
+        kept = quarters >= int(self.p * 2**16) - 2**15
+        return x * kept / (1 - self.p)
 
 
 def adam(parameters: Iterable[Tensor], lr: float | Tensor, **options: Any) -> torch.optim.Adam:
@@ -2148,7 +2161,8 @@ class Graphed:
         if compiled:
             torch._dynamo.config.trace_autograd_ops = True
             torch._dynamo.config.side_effect_replay_policy = "error"  # so a Python counter fails at once
-            options: Json = {"compile_threads": 1, "deterministic": True}  # no kernel is chosen by its timing
+            options: Json = {"compile_threads": 1, "size_asserts": False}
+            options["deterministic"] = True  # no kernel is chosen by its timing
             self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options=options)
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[Callable[[], None], Json]] = {}

@@ -1854,7 +1854,8 @@ class Graphed:
         if compiled:
             torch._dynamo.config.trace_autograd_ops = True
             torch._dynamo.config.side_effect_replay_policy = "error"  # so a Python counter fails at once
-            options: Json = {"compile_threads": 1, "deterministic": True}  # no kernel is chosen by its timing
+            options: Json = {"compile_threads": 1, "size_asserts": False}
+            options["deterministic"] = True  # no kernel is chosen by its timing
             self.compiled = torch.compile(self.eager, fullgraph=True, dynamic=False, options=options)
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, tuple[Callable[[], None], Json]] = {}

@@ -110,7 +110,9 @@ def test_dropout_is_in_corls_places_and_in_training_alone(monkeypatch):
         return v
 
     monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", attention)
-    monkeypatch.setattr(nn.functional, "dropout", lambda x, p, on, _: rates.append(("tokens", p * on)) or x)
+    for layer in agent.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.register_forward_hook(lambda layer, *_: rates.append(("tokens", layer.p * layer.training)))
     for training in (True, False):
         rates.clear()
         agent.train(training).actor(window(4))

@@ -55,6 +55,21 @@ def test_tc_iql_draws_three_dropout_masks_and_evaluates_without():
     assert torch.equal(agent.eval().act(data.obs), agent.act(data.obs))
 
 
+@pytest.mark.parametrize("p", [0.01, 0.1, 0.5, 0.9])
+def test_dropout_drops_each_unit_on_its_own_at_its_rate_and_keeps_the_mean(p):
+    dropout = script().Dropout(p)
+    torch.manual_seed(0)
+    x = torch.ones(100_001, 7, requires_grad=True)  # no multiple of the four units that share a draw
+    y = dropout(x)
+    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - p)])
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    dropped = (y.detach().flatten()[:-3] == 0).float().view(-1, 4)
+    assert dropped.mean(0).tolist() == pytest.approx([p] * 4, abs=0.004)
+    torch.testing.assert_close(dropped.T.corrcoef(), torch.eye(4), atol=0.01, rtol=0)
+    assert dropout(x.bfloat16()).dtype == torch.bfloat16
+    assert torch.equal(dropout.eval()(x), x)
+
+
 def test_weights_are_capped_and_spreads_are_floored():
     module, agent, data = small("tc_iql_adroit")
     assert agent.weight(torch.tensor([1.5, 1.6, 1e3])).tolist() == pytest.approx([math.exp(4.5), 100, 100])
