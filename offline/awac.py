@@ -84,6 +84,7 @@ PRESETS: dict[str, dict[str, Any]] = {  # CORL's. The default is its setting for
     "default": {},
     "adroit": dict(temperature=0.1),
     "antmaze": dict(temperature=0.1, reward_shift=-1.0),
+    "maze2d": dict(temperature=0.1),
     "ogbench": dict(final_eval_episodes=50),
 }
 

@@ -51,7 +51,7 @@ class Args:
     num_actions: Count = 10  # actions from each of its three sources, and in the max backup
     gap_min: Annotated[float | None, "[-inf, inf)"] = None  # lower clamp on that term in each row
     lagrange: Switch = None  # also multiply that term by α', tuned to hold it at --target-gap
-    target_gap: Annotated[float, "(-inf, inf)"] = 0.8  # g: α' grows while the term is above this
+    target_gap: Annotated[float, "(-inf, inf)"] = Usual(0.8)  # g: α' grows while the term is above this
     max_backup: Switch = None  # bootstrap from the best of several next actions
     calibrate: bool = False  # Cal-QL's bound, and Cal-QL's presets
     sparse_reward: Switch = None  # in that bound, an episode that was cut keeps its last reward for ever
@@ -103,6 +103,7 @@ PRESETS: dict[str, dict[str, Any]] = {  # CORL's. The default is its setting for
     "hopper-medium-expert": DEFAULT,
     "adroit": DEFAULT | dict(cql_weight=1.0, actor_lr=1e-4),
     "antmaze": DEFAULT | ANTMAZE,
+    "maze2d": DEFAULT | dict(lagrange=True, target_gap=5.0),
     "ogbench": DEFAULT | dict(sparse_reward=True, final_eval_episodes=50),
 }
 CAL_QL_PRESETS = {name: row | dict(orthogonal=True) for name, row in PRESETS.items()}

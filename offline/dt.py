@@ -90,6 +90,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "hammer": dict(target_return=12_800.0, return_scale=1.0, **LARGE_BATCH),
     "relocate": dict(target_return=4_300.0, return_scale=1.0, **LARGE_BATCH),
     "antmaze": dict(target_return=1.0, return_scale=1.0),
+    "maze2d": dict(target_return=280.0, return_scale=1.0, **LARGE_BATCH),
 }
 
 

@@ -231,6 +231,7 @@ def test_act_from_keeps_nothing_and_takes_its_example_inputs():
         ("hopper-medium-replay-v2", (3600, 0.001, 4096, 8e-4)),
         ("hammer-cloned-v1", (12800, 1, 4096, 8e-4)),
         ("antmaze-large-play-v2", (1, 1, 64, 1e-4)),
+        ("maze2d-large-v1", (280, 1, 4096, 8e-4)),
         ("antmaze-large-navigate-singletask-v0", (None, None, 64, 1e-4)),
         ("D4RL/antmaze/umaze-v1", (None, None, 64, 1e-4)),
     ],

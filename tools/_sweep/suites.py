@@ -12,7 +12,7 @@ class Suite(NamedTuple):
 
 
 BASELINES = ["iql", "td3_bc", "rebrac", "bc"]
-ACTOR_CRITICS = ["cql", "awac", "edac"]  # these have published settings for Adroit, locomotion and AntMaze
+ACTOR_CRITICS = ["cql", "awac", "edac"]  # these have published settings for Adroit, locomotion and the mazes
 SUITES = {
     "adroit": Suite(
         ["tc_iql_adroit", "custom_adroit", "astar_iql_adroit", *BASELINES, *ACTOR_CRITICS, "fql", "dt"],
@@ -38,7 +38,7 @@ SUITES = {
             for kind in ("umaze", "umaze-diverse", "medium-play", "medium-diverse", "large-play", "large-diverse")
         ],
     ),
-    "maze2d": Suite(BASELINES, [f"maze2d-{size}-v1" for size in ("umaze", "medium", "large")]),
+    "maze2d": Suite([*BASELINES, *ACTOR_CRITICS, "dt"], [f"maze2d-{size}-v1" for size in ("umaze", "medium", "large")]),
     "kitchen": Suite(BASELINES, [f"kitchen-{kind}-v0" for kind in ("complete", "partial", "mixed")]),
     "ogbench": Suite(  # the default task of each state-based set in the FQL paper
         [*BASELINES, "fql", "qc_fql"],
@@ -73,3 +73,7 @@ SUITES = {
         ("--steps=200", "--eval-every=50", "--eval-episodes=2", "--final-eval-episodes=5"),
     ),
 }
+SUITES["corl"] = Suite(  # CORL's table of offline scores: its 30 datasets, and its methods that are scripts here
+    [*BASELINES, *ACTOR_CRITICS, "dt"],
+    [env for name in ("locomotion", "maze2d", "antmaze", "adroit") for env in SUITES[name].envs],
+)
