@@ -446,11 +446,12 @@ class LastLinear(nn.Linear):
 
 
 class Dropout(nn.Dropout):
-    """On a CPU, a random number for each unit takes longer than the layer's product. So each draw of
-    64 bits decides four units, which rounds p to a multiple of 2⁻¹⁶."""
+    """On a CPU, a random number for each unit takes longer than the layer's product. So in a compiled
+    update each draw of 64 bits decides four units, which rounds p to a multiple of 2⁻¹⁶."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or not (self.training and 0 < self.p < 1):
+        dropping = self.training and 0 < self.p < 1
+        if x.is_cuda or not (dropping and torch.compiler.is_compiling()):
             return super().forward(x)
         draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 4 + 1,), device=x.device)
         quarters = draws.view(torch.int16)[: x.numel()].view(x.shape)

@@ -56,7 +56,9 @@ def test_tc_iql_draws_three_dropout_masks_and_evaluates_without():
 
 
 @pytest.mark.parametrize("p", [0.01, 0.1, 0.5, 0.9])
-def test_dropout_drops_each_unit_on_its_own_at_its_rate_and_keeps_the_mean(p):
+def test_compiled_dropout_drops_each_unit_on_its_own_at_its_rate_and_keeps_the_mean(p, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *_: x)  # so that only ours can pass
     dropout = script().Dropout(p)
     torch.manual_seed(0)
     x = torch.ones(100_001, 7, requires_grad=True)  # no multiple of the four units that share a draw
