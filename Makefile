@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint results install
 
 demo: install
 	$(BIN)/python offline/tc_iql_adroit.py --env pen --dataset samples/pen.hdf5 --steps 5000 --eval-every 1000
@@ -14,6 +14,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python tools/copies.py
+
+results: install
+	results/rebuild.sh
 
 install: .venv/installed
 

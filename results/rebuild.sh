@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Rebuild the tables and plots of docs/results.md from the files beside this one. `make results` runs it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+report() {
+  .venv/bin/python tools/report.py "results/$1" --out "runs/results/$1" "${@:2}"
+}
+
+report medium --baseline bc --published BC TD3+BC IQL --order bc td3_bc iql
+report hopper-controls
+report on-policy --baseline ppo_continuous
+report pointmaze
+report finetune \
+  --name "iql_finetune dataset_share=0.5 offline_steps=50000 steps=100000" IQL \
+  --name "cal_ql_finetune batch_size=64 offline_steps=20000 steps=70000" Cal-QL \
+  --name "fql_finetune batch_size=64 dataset_share=0.5 offline_steps=20000 steps=70000" FQL \
+  --name "rlpd batch_size=64 dataset_share=0.5 steps=50000" RLPD \
+  --name "rlpd batch_size=64 dataset_share=0 steps=50000" "RLPD without the dataset"
+
+for sweep in medium finetune; do
+  cp "runs/results/$sweep/curves-1.png" "docs/images/$sweep-curves.png"
+done
