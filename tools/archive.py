@@ -21,7 +21,7 @@ LEFT_OUT = "left-out.txt"
 
 def without_local_paths(record: dict[str, Any], root: Path) -> dict[str, Any]:
     """Paths say where the runs were made, which a reader does not need and an anonymous paper must not tell."""
-    cleaned = {}
+    cleaned: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict):
             cleaned[key] = without_local_paths(value, root)
