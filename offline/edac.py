@@ -393,6 +393,8 @@ class Dropout(nn.Dropout):
         dropping = self.training and 0 < self.p < 1
         if x.is_cuda or not (dropping and torch.compiler.is_compiling()):
             return super().forward(x)
+        if torch._inductor.config.fallback_random:  # the compiler was asked for eager's numbers
+            return super().forward(x)
         draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 4 + 1,), device=x.device)
         quarters = draws.view(torch.int16)[: x.numel()].view(x.shape)
         kept = quarters >= int(self.p * 2**16) - 2**15
