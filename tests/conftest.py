@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,12 @@ def isolated(tmp_path, monkeypatch):
     variables = dict(D4RL_URL="http://127.0.0.1:1", HF_HUB_OFFLINE="1", no_proxy="127.0.0.1")
     for name, value in (variables | dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # a run adds its working folder
+    imported = set(sys.modules)
     yield
+    for name in set(sys.modules) - imported:  # or the next test's mine.py would be taken for this one's
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
     torch.set_flush_denormal(False)  # a run turns it on for its whole process
 
 

@@ -388,7 +388,6 @@ def test_a_reward_that_goes_wrong_only_later_stops_the_run(monkeypatch):
 def test_refusals_come_before_training(env, settings, message, monkeypatch):
     module = script(HER)
     monkeypatch.setattr(module.resource, "getrlimit", lambda _: (8 * 10**9,) * 2)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("faulty.py").write_text("import absent_simulator\n")
     with pytest.raises(module.UserError, match=message):
         trained("run", env, **settings)
