@@ -89,11 +89,20 @@ def test_a_requeued_run_ends_like_an_undisturbed_one():
 
 def test_the_time_limit_requeues_a_run():
     Path("hold").touch()
-    benchmark(*ONE, "--time", 2, "--grace", 110)  # so the warning comes at Slurm's first look
-    until(starts(2))
+    benchmark(*ONE, "--time", 30, "--grace", 110)
+    until(starts(1))
+    call("scontrol", "update", f"JobId={queued()[0]}", "TimeLimit=2")  # so the warning comes at Slurm's next look
+    until(lambda: len(events("start")) >= 2)
     Path("hold").unlink()
     until(drained)
     assert "1 finished" in benchmark("status")
+
+
+def test_a_warning_during_the_set_up_requeues_the_run():
+    benchmark(*ONE, "--setup", "echo >> set-ups", "--setup", 'test -n "$SLURM_RESTART_COUNT" || kill -USR1 $$')
+    until(drained)
+    assert "1 finished" in benchmark("status")
+    assert Path("set-ups").read_text() == "\n\n" and len(events("start")) == 1
 
 
 def test_requeues_are_bounded_and_leave_the_rest_of_the_array_alone():

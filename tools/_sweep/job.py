@@ -22,6 +22,7 @@ import filelock
 
 FORMAT = 1  # of job.json
 STOPPED = 75  # a script's exit code when it has checkpointed and wants to go on
+WARNED = "ONEFILE_RL_WARNED"  # set by the batch script if Slurm warned of the time limit during its set-up
 RECORD, LOG, CLAIM = "job.json", "output.log", ".job.lock"
 
 
@@ -157,6 +158,8 @@ def run_in_slurm(jobs_file: Path) -> int:
     name = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"  # the last task's plain job id would mean the whole array
     job = Job(**json.loads(jobs_file.read_bytes())[task])
     supervisor = Supervisor(job, array=jobs_file.parent.name, task=task)
+    if WARNED in os.environ:
+        supervisor.signalled = True
     if restarts > job.max_requeues:  # Slurm's own requeues count too
         return supervisor.give_up()
     if (code := supervisor.run()) != STOPPED or not needs_requeue(name, restarts):

@@ -72,7 +72,10 @@ def split(jobs: list[job.Job], options: argparse.Namespace) -> list[list[job.Job
 def batch_script(folder: Path, options: argparse.Namespace) -> str:
     """Only the set-up lines are shell code. The runs' own words travel as JSON, which no shell reads."""
     start = shlex.join([options.python, str(folder / "job.py"), "slurm", str(folder / "jobs.json")])
-    return "\n".join(["#!/bin/bash", "set -e", f"cd {shlex.quote(os.getcwd())}", *options.setup, f"exec {start}", ""])
+    lines = ["#!/bin/bash", "set -e"]
+    lines.append(f"trap 'export {job.WARNED}=1' USR1")  # or the time limit's warning would kill a slow set-up
+    lines += [f"cd {shlex.quote(os.getcwd())}", *options.setup, f"exec {start}"]
+    return "\n".join(lines) + "\n"
 
 
 def sbatch(folder: Path, jobs: list[job.Job], options: argparse.Namespace, after: str | None) -> list[str]:
