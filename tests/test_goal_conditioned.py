@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 import types
 import zipfile
 from pathlib import Path
