@@ -48,8 +48,8 @@ LEGEND = f"""
 A figure of agreement is the distance from the eager run's final weights, as a share of how far training moved them,
 in the network where that is largest. Above {TOLERANCE} it is a disagreement. Across devices, a resumed run must restore
 every tensor exactly and finish. Times are for one update at the script's default sizes (Atari: batches of 32), with
-Pendulum's inputs for the offline and online scripts. The compiled run draws eager PyTorch's random numbers, which costs
-it a little speed."""
+Reacher's inputs for the offline scripts and Pendulum's for the online ones. The compiled run draws eager PyTorch's
+random numbers, which costs it a little speed."""
 ON_CPU = "On a CPU, a stand-in takes the place of the CUDA graph, and both devices are the CPU."
 
 

@@ -30,6 +30,9 @@ from _scripts.shipped import load_script
 
 MIDWAY = 0.6  # of a run, where its folder is copied for a later run to resume
 TIMING_SECONDS = 0.3
+# Neither task has contacts, which would turn rounding into different episodes. The offline one has two actions,
+# because with one, the gradient of EDAC's diversity term is nothing but rounding.
+TASKS = {"offline": "Reacher-v5", "online": "Pendulum-v1"}
 Weights = dict[str, Tensor]
 
 
@@ -158,8 +161,7 @@ class Trial:
         self.device = device
         self.folder = folder
         self.family = family(script)
-        # A pendulum has no contacts, which would turn rounding into different episodes
-        small = small_settings(script, folder, "Pendulum-v1" if self.family in ("offline", "online") else None)
+        small = small_settings(script, folder, TASKS.get(self.family))
         # The networks and batches keep their real sizes, so that the times mean something
         self.settings = {key: value for key, value in small.items() if key not in ("hidden_dim", "batch_size")}
         if self.family == "atari":
