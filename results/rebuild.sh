@@ -7,7 +7,13 @@ report() {
   .venv/bin/python tools/report.py "results/$1" --out "runs/results/$1" "${@:2}"
 }
 
-report medium --baseline bc --published BC TD3+BC IQL --order bc td3_bc iql
+report medium --baseline TD3+BC --published BC TD3+BC IQL --order BC TD3+BC IQL \
+  --name "bc precision=bfloat16" BC \
+  --name "td3_bc precision=bfloat16" TD3+BC \
+  --name "iql precision=bfloat16" IQL \
+  --name sgc_td3_bc SGC \
+  --name hybrid_iql_td3_bc Hybrid
+report pen --baseline custom_adroit
 report hopper-controls
 report on-policy --baseline ppo_continuous
 report pointmaze
@@ -18,6 +24,6 @@ report finetune \
   --name "rlpd batch_size=64 dataset_share=0.5 steps=50000" RLPD \
   --name "rlpd batch_size=64 dataset_share=0 steps=50000" "RLPD without the dataset"
 
-for sweep in medium finetune; do
+for sweep in medium pen finetune; do
   cp "runs/results/$sweep/curves-1.png" "docs/images/$sweep-curves.png"
 done
