@@ -14,6 +14,7 @@ report medium --baseline TD3+BC --published BC TD3+BC IQL --order BC TD3+BC IQL 
   --name sgc_td3_bc SGC \
   --name hybrid_iql_td3_bc Hybrid
 report pen --baseline custom_adroit
+report door --baseline iql
 report hopper-controls
 report on-policy --baseline ppo_continuous
 report pointmaze
