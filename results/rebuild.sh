@@ -14,7 +14,10 @@ report medium --baseline TD3+BC --published BC TD3+BC IQL --order BC TD3+BC IQL 
   --name sgc_td3_bc SGC \
   --name hybrid_iql_td3_bc Hybrid
 report pen --baseline custom_adroit
+report kitchen --baseline iql
 report door --baseline iql
+report maze2d --published BC IQL ReBRAC --name bc BC --name iql IQL --name rebrac ReBRAC
+report maze2d-controls
 report hopper-controls
 report on-policy --baseline ppo_continuous
 report pointmaze
@@ -25,6 +28,6 @@ report finetune \
   --name "rlpd batch_size=64 dataset_share=0.5 steps=50000" RLPD \
   --name "rlpd batch_size=64 dataset_share=0 steps=50000" "RLPD without the dataset"
 
-for sweep in medium pen finetune; do
+for sweep in medium maze2d pen finetune; do
   cp "runs/results/$sweep/curves-1.png" "docs/images/$sweep-curves.png"
 done

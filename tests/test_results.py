@@ -20,7 +20,7 @@ def cells(sweep, scripts=None):
 
 
 def missing(page, wanted):
-    text = (ROOT / page).read_text()
+    text = (ROOT / page).read_text().replace("\N{MINUS SIGN}", "-")
     return [cell for cell in wanted if f" {cell} |" not in text]
 
 
