@@ -14,7 +14,7 @@ report medium --baseline TD3+BC --published BC TD3+BC IQL --order BC TD3+BC IQL 
   --name sgc_td3_bc SGC \
   --name hybrid_iql_td3_bc Hybrid
 report pen --baseline custom_adroit
-report kitchen --baseline iql
+report kitchen --baseline custom_adroit
 report door --baseline iql
 report maze2d --published BC IQL ReBRAC --name bc BC --name iql IQL --name rebrac ReBRAC
 report maze2d-controls
