@@ -6,11 +6,13 @@ error that is left, σ for each part of the action, is the data's width. After t
 data's actions with a push up the slope of Q. With gᵢ = σ ∇ₐQᵢ(s,π(s)) and their mean g,
 
     critics  (Qᵢ(s,a) - r₀ - γ r₁ - γ² r₂ - γ³ min Q̄(s₃,π(s₃)))²      Q̄ is a slow copy of Q
-    actor    ‖π(s) - (a + κ ρ² σ g / rms(g))‖²                        no gradient through the push
+    actor    ‖π(s) - (a + κ ρ² τ² σ g / rms(g))‖²                     no gradient through the push
     ρ        max(0, 2 g₁·g₂ / (‖g₁‖² + ‖g₂‖²))                        over the whole batch
+    τ        min(1, the critics' error on rows that they fit / that on held-out rows)
 
-So the push's root mean square is κρ² widths, whatever the size of Q, and ρ is how well the critics
-agree on its direction. Q is standardised by the data's returns, so the rewards' scale drops out.
+So the push's root mean square is at most κ widths, whatever the size of Q. It shrinks when the
+critics disagree on its direction (ρ), and when they have only memorised their data (τ). Q is
+standardised by the data's returns, so the rewards' scale drops out.
 
 Parent: td3_bc.py. Cloning first is from Jelley et al. (arXiv 2406.13376), and a step in units of
 the data's width from Li et al. (arXiv 2211.15956). docs/autobrac.md has the evidence.
@@ -46,6 +48,8 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     warmup_steps: Count = 2000  # updates in which the actor only clones; at most half of the run
     reach: Weight = 2.0  # κ: the length of the push, in widths of the data; 0 is cloning
     agreement: bool = True  # shorten the push by ρ², when the critics disagree on its direction
+    holdout: Annotated[float, "[0, 1)"] = 0.1  # share of the rows that the critics never fit
+    standardize: bool = True  # learn Q in units of the spread of the data's returns
     return_steps: Count = 3  # real rewards in the critics' target
     policy_delay: Count = 2  # updates for each actor step, after the warm-up
     discount: Annotated[float, "(0, 1)"] = 0.997  # γ; at 0.99, a fall 200 steps away is cheap
@@ -67,6 +71,7 @@ class Batch(NamedTuple):
     reward: Tensor  # the discounted sum over the stretch
     next_obs: Tensor  # where the stretch ends
     discount: Tensor  # γⁿ, and 0 if it ends on a true terminal
+    held_out: Tensor  # 1 in the rows that test the critics, and 0 in those that train them
 
 
 def returns_to_go(
@@ -106,12 +111,21 @@ class Buffer:
         to_go = returns_to_go(reward, terminal, last, args.discount)
         mean = to_go.mean()
         std = max(to_go.std(), 1e-6 * abs(mean)) or 1.0  # all returns may be alike
+        if not args.standardize:
+            mean, std = 0.0, 1.0
+
+        # Rows are held out 50 at a time, as one alone would be given away by its neighbours
+        block = rows // 50
+        order = np.random.default_rng(args.seed).permutation(block[-1] + 1)
+        held_out = order[block] < args.holdout * len(order)
+
         columns = {
             "obs": dataset.columns["obs"],
             "action": dataset.columns["action"],
             "reward": (total - (1 - discount) * mean) / std,
             "next_obs": dataset.columns["next_obs"][end],
             "discount": discount,
+            "held_out": held_out,
         }
         self.transitions = Batch(
             *[torch.from_numpy(columns[name]).float().to(device) for name in Batch._fields]
@@ -176,6 +190,10 @@ def cosine_decay(progress: Tensor) -> Tensor:
     return 0.5 * (1 + torch.cos(math.pi * progress))
 
 
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return (mask * values).sum() / mask.sum().clamp(min=1)
+
+
 class Agent(nn.Module):
     """Whatever you add here is checkpointed. `transitions` is the whole dataset."""
 
@@ -190,6 +208,8 @@ class Agent(nn.Module):
         self.critic = TwinCritic(args, obs_dim, action_dim)
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
         self.variance = nn.Buffer(torch.zeros(action_dim))  # σ², fixed once the warm-up ends
+        self.fitted_error = nn.Buffer(torch.tensor(0.0))  # the critics', in the latest batches
+        self.held_out_error = nn.Buffer(torch.tensor(0.0))
         self.updates = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(args.lr))
         self.actor_optimizer = speed.adam(self.actor.parameters(), self.lr)
@@ -213,9 +233,11 @@ class Agent(nn.Module):
             next_q = self.critic_target.min(next_obs, self.actor(next_obs))
         target = batch.reward + batch.discount * next_q
         q1, q2 = self.critic(obs, batch.action)
-        critic_loss = F.mse_loss(q1, target) + F.mse_loss(q2, target)
+        losses = (q1 - target).square() + (q2 - target).square()
+        critic_loss = masked_mean(losses, 1 - batch.held_out)
         critic_grad = speed.descend(self.critic_optimizer, critic_loss)
         metrics = {"critic_loss": critic_loss, **runs.spread(q=q1), "critic_grad_norm": critic_grad}
+        metrics["trust"] = trust = self.trust(losses.detach().sqrt(), batch.held_out)
         if not step_actor:
             return metrics
 
@@ -228,7 +250,7 @@ class Agent(nn.Module):
             actor_loss = F.mse_loss(action, batch.action)
         else:
             push, metrics["agreement"] = self.push(obs, action)
-            actor_loss = F.mse_loss(action, batch.action + push)
+            actor_loss = F.mse_loss(action, batch.action + trust.square() * push)
         actor_grad = speed.descend(self.actor_optimizer, actor_loss)
         polyak(self.critic_target, self.critic, args.polyak)
         return metrics | {
@@ -237,6 +259,12 @@ class Agent(nn.Module):
             "width": self.variance.mean().sqrt(),
             "actor_grad_norm": actor_grad,
         }
+
+    def trust(self, errors: Tensor, held_out: Tensor) -> Tensor:
+        """τ, over about a hundred batches. The errors are not squared, or a few would decide it."""
+        self.fitted_error.lerp_(masked_mean(errors, 1 - held_out), 0.01)
+        self.held_out_error.lerp_(masked_mean(errors, held_out), 0.01)
+        return (self.fitted_error / (self.held_out_error + 1e-20)).clamp(max=1)
 
     def push(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """The step that gains the most Q for its mean squared length in widths, and ρ."""

@@ -32,7 +32,9 @@ def transitions(lengths, ends, reward, inside=(), **settings):
 def narrow(**settings):
     torch.manual_seed(0)
     obs, next_obs = torch.randn(2, 64, 5)
-    batch = autobrac.Batch(obs, torch.rand(64, 3) - 0.5, torch.randn(64), next_obs, torch.rand(64))
+    action, held_out = torch.rand(64, 3) - 0.5, (torch.arange(64) < 8).float()
+    reward = torch.randn(64) + 3 * held_out  # so that the critics do worse there
+    batch = autobrac.Batch(obs, action, reward, next_obs, torch.rand(64), held_out)
     return autobrac.Agent(autobrac.Args(hidden_dim=16, **settings), batch), batch
 
 
@@ -80,6 +82,32 @@ def test_a_terminal_within_an_episode_ends_the_return():
 
 
 @pytest.mark.parametrize(
+    ("rows", "holdout", "blocks"), [(5000, 0.1, 10), (5000, 0, 0), (150, 0.1, 1)]
+)
+def test_whole_blocks_are_held_out(rows, holdout, blocks):
+    held_out = transitions([rows], [False], np.ones(rows), holdout=holdout).held_out.view(-1, 50)
+    assert (held_out == held_out[:, :1]).all() and held_out[:, 0].sum() == blocks
+
+
+@pytest.mark.parametrize(("states", "lowest", "highest"), [(500, 0, 0.2), (2, 0.8, 1)])
+def test_critics_that_can_only_memorise_lose_trust(states, lowest, highest):
+    """The reward is noise. It can be learned by heart if each row has a state of its own."""
+    torch.manual_seed(0)
+    obs = torch.randn(states, 20).repeat(500 // states, 1)
+    held_out = (torch.arange(500) < 100).float()
+    batch = autobrac.Batch(obs, 0 * obs[:, :1], torch.randn(500), obs, torch.zeros(500), held_out)
+    agent = autobrac.Agent(autobrac.Args(hidden_dim=32, lr=0.01), batch)
+    for _ in range(400):
+        trust = agent.update(batch, warm=True, step_actor=False)["trust"]
+    assert lowest < trust <= highest
+
+
+def test_with_nothing_held_out_the_critics_are_trusted():
+    agent, batch = narrow()
+    assert agent.update(batch._replace(held_out=torch.zeros(64)), False, True)["trust"] == 1
+
+
+@pytest.mark.parametrize(
     ("second", "settings", "length"),
     [(1, {}, 2), (0.5, {}, 2 * 0.8**2), (-0.5, {}, 0), (0.5, dict(agreement=False, reach=3.0), 3)],
 )
@@ -101,19 +129,23 @@ def test_the_push_climbs_q_by_so_many_widths(second, settings, length):
 def test_the_losses_of_each_phase():
     agent, batch = narrow(steps=10, warmup_steps=2)
     obs, next_obs = agent.normalize(batch.obs), agent.normalize(batch.next_obs)
-    variance = torch.zeros(3)
+    variance, fitted, unseen = torch.zeros(3), 0, 0
     for k in range(10):
         warm, before = k < 2, copy.deepcopy(agent)
         got = agent.update(batch, warm, step_actor=True)
 
         next_q = torch.minimum(*before.critic_target(next_obs, before.actor(next_obs)))
         target = batch.reward + batch.discount * next_q
-        critic_loss = sum((q - target).square().mean() for q in before.critic(obs, batch.action))
+        losses = sum((q - target).square() for q in before.critic(obs, batch.action))
+        fitted = 0.99 * fitted + 0.01 * losses[8:].sqrt().mean()
+        unseen = 0.99 * unseen + 0.01 * losses[:8].sqrt().mean()
+        assert fitted < unseen
         action = before.actor(obs)
-        goal = batch.action if warm else batch.action + agent.push(obs, action)[0]
+        push = (fitted / unseen) ** 2 * agent.push(obs, action)[0]
+        goal = batch.action if warm else batch.action + push
         if warm:
             variance = (k * variance + (action - goal).square().mean(0)) / (k + 1)
-        torch.testing.assert_close(got["critic_loss"], critic_loss)
+        torch.testing.assert_close(got["critic_loss"], losses[8:].mean())
         torch.testing.assert_close(got["actor_loss"], (action - goal).square().mean())
         torch.testing.assert_close(agent.variance, variance)
         decay = 1 if warm else (1 + math.cos(math.pi * (k - 2) / 8)) / 2
