@@ -8,6 +8,7 @@ report() {
 }
 
 .venv/bin/python results/tables.py
+.venv/bin/python results/pictures.py
 
 report medium --baseline TD3+BC --published BC TD3+BC IQL --order BC TD3+BC IQL \
   --name "bc precision=bfloat16" BC \
@@ -15,6 +16,7 @@ report medium --baseline TD3+BC --published BC TD3+BC IQL --order BC TD3+BC IQL 
   --name "iql precision=bfloat16" IQL \
   --name sgc_td3_bc SGC \
   --name hybrid_iql_td3_bc Hybrid
+report full --published TD3+BC
 report pen --baseline custom_adroit
 report kitchen --baseline custom_adroit
 report door --baseline iql
@@ -24,11 +26,11 @@ report hopper-controls
 report halfcheetah
 report on-policy --baseline ppo_continuous
 report sac
-report pendulum
 report pointmaze
 report goals --baseline gcbc
 report autobrac
 report autobrac-ablation
+report autobrac-rewards
 report finetune \
   --name "iql_finetune dataset_share=0.5 offline_steps=50000 steps=100000" IQL \
   --name "cal_ql_finetune batch_size=32 offline_steps=10000 steps=55000" Cal-QL \
@@ -36,6 +38,4 @@ report finetune \
   --name "rlpd batch_size=64 dataset_share=0.5 steps=50000" RLPD \
   --name "rlpd batch_size=64 dataset_share=0 steps=50000" "RLPD without the dataset"
 
-for sweep in medium maze2d pen finetune; do
-  cp "runs/results/$sweep/curves-1.png" "docs/images/$sweep-curves.png"
-done
+cp runs/results/finetune/curves-1.png docs/images/finetune-curves.png

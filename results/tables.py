@@ -3,13 +3,16 @@
 A page asks for a table with a comment on the line above it, which names folders of results/:
 
     <!-- scores: kitchen door -->          a row for each method on each task
-    <!-- headline: medium bc iql -->       one folder, with a column for each of these scripts
-    <!-- sets: pendulum -->                a row for each data file, and a column for each script
+    <!-- headline: medium full -->         BC, TD3+BC and IQL; a later folder's runs come first
     <!-- cloning: autobrac medium -->      the first folder's method, beside any BC on the same file
+    <!-- cross: cql edac -->               how those scripts' logs in cross-check/ end
 """
 
+import json
 import re
 from pathlib import Path
+
+import numpy as np
 
 from onefile_rl.tools._report import comparison, labels, published, results, tables
 from onefile_rl.tools._report.comparison import Section
@@ -17,7 +20,15 @@ from onefile_rl.tools._report.runs import Run, group
 
 RESULTS = Path(__file__).resolve().parent
 PAGES = [RESULTS.parent / name for name in ("README.md", "docs/results.md", "docs/autobrac.md")]
-MARKED = re.compile(r"(<!-- (scores|headline|sets|cloning): (.+) -->\n)(?:\|.*\n)*")
+MARKED = re.compile(r"(<!-- (scores|headline|cloning|cross): (.+) -->\n)(?:\|.*\n)*")
+HEADLINE = ("bc", "td3_bc", "iql")
+OTHERS = {"cql": "d3rlpy", "rebrac": "d3rlpy", "edac": "CORL"}  # whose, in cross_check.py
+COMPARED = {
+    "train/q": "Q",
+    "train/critic_loss": "Critics' loss",
+    "train/actor_loss": "Actor's loss",
+    "eval/score": "Score",
+}
 
 
 def sections(folder: str) -> list[Section]:
@@ -60,7 +71,7 @@ def scores(*folders: str) -> list[dict[str, str]]:
         runs = [section.cells[cell][0] for section, cell in own]
         shared = set.intersection(*(set(flags(run)) for run in runs))
         for run, (section, (method, task)) in zip(runs, own, strict=True):
-            words = [f"--dataset {run.data}"] if run.sha256 != runs[0].sha256 else []
+            words = [f"--dataset {run.data}"] if len({each.sha256 for each in runs}) > 1 else []
             words += [word for word in flags(run) if word not in shared]
             offline = section.figure(method, [task], "offline")
             interval = section.means([task])[method].interval or ()
@@ -77,26 +88,46 @@ def scores(*folders: str) -> list[dict[str, str]]:
     return rows
 
 
-def headline(folder: str, *scripts: str) -> list[dict[str, str]]:
-    (section,) = sections(folder)
+def latest(*folders: str) -> dict[tuple[str, str], tuple[Section, str, str]]:
+    """For each task and headline script, its cell in the last of the folders that has one."""
+    return {
+        (runs[0].env, runs[0].script): (section, *cell)
+        for name in folders
+        for section in sections(name)
+        for cell, runs in section.cells.items()
+        if runs[0].script in HEADLINE
+    }
+
+
+def headline(*folders: str) -> list[dict[str, str]]:
+    cells = latest(*folders)
     rows = []
-    for task in section.tasks:
-        row = {"Dataset": section.on_task[task][0].env}
-        for script in scripts:
-            (method,) = {run.method for run in section.on_task[task] if run.script == script}
-            name, theirs = corls(section, method, task)
-            row |= {name: ours(section, method, task), f"CORL's {name}": theirs}
-        rows.append(row)
+    for env, script in sorted(cells, key=lambda key: (key[0], HEADLINE.index(key[1]))):
+        section, method, task = cell = cells[env, script]
+        runs = section.cells[method, task]
+        name, theirs = corls(*cell)
+        row = {"Dataset": env, "Method": name, "Updates": f"{runs[0].args['steps']:,}"}
+        rows.append(row | {"Seeds": str(len(runs)), "Score": ours(*cell), "CORL's": theirs})
     return rows
 
 
-def sets(folder: str) -> list[dict[str, str]]:
-    (section,) = sections(folder)
+def logged(script: str, side: str, key: str) -> dict[int, float]:
+    """From the logs of benchmarks/cross_check.py."""
+    lines = (RESULTS / f"cross-check/{script}-{side}-seed0.jsonl").read_text("utf-8").splitlines()
+    return {row["step"]: row[key] for row in map(json.loads, lines) if key in row}
+
+
+def cross(*scripts: str) -> list[dict[str, str]]:
+    """Means over the last fifth of a run."""
     rows = []
-    for task in section.tasks:
-        runs = section.on_task[task]
-        row = {f"`{run.script}`": ours(section, run.method, task) for run in runs}
-        rows.append({"Dataset": runs[0].data, **row, "Seeds": str(len({run.seed for run in runs}))})
+    for script in scripts:
+        for side, whose in ("ours", "Ours"), ("theirs", OTHERS[script]):
+            steps = max(logged(script, side, "train/q"))
+            row = {"Script": f"`{script}`", "Updates": f"{steps:,}", "Whose": whose}
+            for key, title in COMPARED.items():
+                late = [x for step, x in logged(script, side, key).items() if step > 0.8 * steps]
+                row[title] = f"{np.mean(late):.1f}"
+            rows.append(row)
     return rows
 
 
@@ -120,7 +151,7 @@ def cloning(*folders: str) -> list[dict[str, str]]:
 
 def table(marked: re.Match[str]) -> str:
     """Columns that are empty throughout are left out."""
-    kinds = {"scores": scores, "headline": headline, "sets": sets, "cloning": cloning}
+    kinds = {"scores": scores, "headline": headline, "cloning": cloning, "cross": cross}
     rows = kinds[marked[2]](*marked[3].split())
     heading = [key for key in rows[0] if any(row[key] for row in rows)]
     lines = [heading, ["---"] * len(heading), *([row[key] for key in heading] for row in rows)]
