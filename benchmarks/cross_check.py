@@ -1,9 +1,10 @@
-"""Train one of our baselines and another implementation of it on the same file, and keep both logs.
+"""Train one of our baselines, or another implementation of it, and keep a log to compare.
 
-    python benchmarks/cross_check.py cql --dataset data/halfcheetah-medium.hdf5 --steps 3000
+    python benchmarks/cross_check.py cql ours --dataset data/halfcheetah-medium.hdf5 --steps 2000
+    python benchmarks/cross_check.py cql corl --dataset data/halfcheetah-medium.hdf5 --steps 2000
 
-CQL and ReBRAC are d3rlpy's. EDAC is CORL's, from a clone that --corl names. Both sides have the
-published settings for halfcheetah-medium, and their own first weights and batches.
+The others are d3rlpy's CQL and ReBRAC, and CORL's CQL and EDAC from a clone that --corl names.
+Each has the published settings for halfcheetah-medium.
 """
 
 import argparse
@@ -74,28 +75,73 @@ def from_d3rlpy(options: argparse.Namespace, dataset: data.Dataset) -> Learner:
     )
 
 
-def from_corl(options: argparse.Namespace, dataset: data.Dataset) -> Learner:
+def corl_script(options: argparse.Namespace) -> dict[str, Any]:
     # Only its training loop uses these, and this file has its own
     absent = dict.fromkeys(["d4rl", "gym", "pyrallis", "tqdm", "wandb"], mock.MagicMock())
     with mock.patch.dict(sys.modules, absent):
-        corl = runpy.run_path(str(options.corl / "algorithms/offline/edac.py"))
+        return runpy.run_path(str(options.corl / f"algorithms/offline/{options.script}.py"))
+
+
+def corl_batch(dataset: data.Dataset) -> list[torch.Tensor]:
+    rows = torch.randint(len(dataset.columns["obs"]), (256,))
     names = "obs", "action", "reward", "next_obs", "terminal"
-    columns = [torch.from_numpy(dataset.columns[name]) for name in names]
-    columns = [column.reshape(len(column), -1) for column in columns]
-    sizes = columns[0].shape[1], columns[1].shape[1], 256
+    return [torch.from_numpy(dataset.columns[name])[rows].reshape(256, -1) for name in names]
+
+
+def corl_edac(options: argparse.Namespace, dataset: data.Dataset) -> Learner:
+    corl = corl_script(options)
+    sizes = dataset.columns["obs"].shape[1], dataset.columns["action"].shape[1], 256
     actor, critic = corl["Actor"](*sizes), corl["VectorizedCritic"](*sizes, num_critics=10)
     actor_adam, critic_adam = (torch.optim.Adam(net.parameters(), 3e-4) for net in (actor, critic))
     trainer = corl["EDAC"](actor, actor_adam, critic, critic_adam, alpha_learning_rate=3e-4)
-
-    def update() -> Row:
-        rows = torch.randint(len(columns[0]), (256,))
-        return trainer.update([column[rows] for column in columns])
-
     return Learner(
-        update,
+        lambda: trainer.update(corl_batch(dataset)),
         lambda obs, action: critic(torch.tensor(obs), torch.tensor(action)).detach().numpy(),
         lambda obs: actor(torch.tensor(obs), deterministic=True)[0].detach().numpy(),
     )
+
+
+def corl_cql(options: argparse.Namespace, dataset: data.Dataset) -> Learner:
+    corl = corl_script(options)
+    mean, std = corl["compute_mean_std"](dataset.columns["obs"], eps=1e-3)
+    sizes = len(mean), dataset.columns["action"].shape[1]
+    actor = corl["TanhGaussianPolicy"](*sizes, max_action=1.0, orthogonal_init=True)
+    q1, q2 = (corl["FullyConnectedQFunction"](*sizes, orthogonal_init=True) for _ in range(2))
+    trainer = corl["ContinuousCQL"](
+        critic_1=q1,
+        critic_1_optimizer=torch.optim.Adam(q1.parameters(), 3e-4),
+        critic_2=q2,
+        critic_2_optimizer=torch.optim.Adam(q2.parameters(), 3e-4),
+        actor=actor,
+        actor_optimizer=torch.optim.Adam(actor.parameters(), 3e-5),
+        target_entropy=-sizes[1],
+        policy_lr=3e-5,
+        bc_steps=0,
+        cql_alpha=10.0,
+    )
+
+    def normalize(obs: np.ndarray | torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy((np.asarray(obs) - mean) / std)
+
+    def update() -> Row:
+        obs, action, reward, next_obs, terminal = corl_batch(dataset)
+        log = trainer.train([normalize(obs), action, reward, normalize(next_obs), terminal])
+        terms = "qf1_loss", "qf2_loss", "cql_min_qf1_loss", "cql_min_qf2_loss"
+        return {"critic_loss": sum(log[name] for name in terms), "actor_loss": log["policy_loss"]}
+
+    return Learner(
+        update,
+        lambda obs, action: q1(normalize(obs), torch.tensor(action)).detach().numpy(),
+        lambda obs: actor(normalize(obs), deterministic=True)[0].detach().numpy(),
+    )
+
+
+OTHERS = {
+    ("cql", "corl"): corl_cql,
+    ("cql", "d3rlpy"): from_d3rlpy,
+    ("edac", "corl"): corl_edac,
+    ("rebrac", "d3rlpy"): from_d3rlpy,
+}
 
 
 def score(learner: Learner, seed: int) -> float:
@@ -119,7 +165,7 @@ def theirs(options: argparse.Namespace) -> Iterator[Row]:
     runs.seed_everything(options.seed)
     dataset = data.load(ENV, options.dataset)
     obs, action = dataset.columns["obs"], dataset.columns["action"]
-    learner = (from_corl if options.script == "edac" else from_d3rlpy)(options, dataset)
+    learner = OTHERS[options.script, options.whose](options, dataset)
     losses: Row = {}
     for step in range(1, options.steps + 1):
         losses |= learner.update()  # ReBRAC's actor takes only every second step
@@ -156,24 +202,27 @@ def main() -> None:
     )
     add = parser.add_argument
     add("script", choices=["cql", "rebrac", "edac"])
+    add("whose", choices=["ours", "corl", "d3rlpy"])
     add("--dataset", required=True, help="a file of halfcheetah-medium")
     add("--steps", type=int, required=True, help=f"updates; a multiple of {2 * LOGS}")
     add("--seed", type=int, default=0)
     add("--corl", type=Path, default="CORL", help="a clone of github.com/corl-team/CORL")
     add("--peers", type=Path, default="~/.cache/onefile-rl/peers", help="where d3rlpy installs")
-    add("--out", type=Path, default="runs/cross-check", help="the folder for the two logs")
+    add("--out", type=Path, default="runs/cross-check", help="the folder for the log")
     options = parser.parse_args()
     if options.steps <= 0 or options.steps % (2 * LOGS):
         parser.error(f"--steps must be a positive multiple of {2 * LOGS}")
-    if options.script == "edac" and not (options.corl / "algorithms/offline/edac.py").is_file():
+    if options.whose != "ours" and (options.script, options.whose) not in OTHERS:
+        parser.error(f"the other implementations are: {', '.join(map(' '.join, OTHERS))}")
+    if options.whose == "corl" and not (options.corl / "algorithms/offline").is_dir():
         parser.error(f"{options.corl} is not a clone of CORL; name one with --corl")
 
     options.out.mkdir(parents=True, exist_ok=True)
-    for side in (theirs, ours):
-        rows = [{key: row[key] for key in KEPT if key in row} for row in side(options)]
-        log = options.out / f"{options.script}-{side.__name__}-seed{options.seed}.jsonl"
-        log.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        print(f"wrote {log}")
+    logged = ours(options) if options.whose == "ours" else theirs(options)
+    rows = [{key: row[key] for key in KEPT if key in row} for row in logged]
+    log = options.out / f"{options.script}-{options.whose}-seed{options.seed}.jsonl"
+    log.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    print(f"wrote {log}")
 
 
 if __name__ == "__main__":

@@ -35,12 +35,12 @@ def beside_published() -> Figure:
 
 def cross_check() -> Figure:
     figure = Figure(figsize=(11, 6.5), layout="constrained")
+    colours = dict(zip(["Ours", "CORL", "d3rlpy"], plots.COLOURS, strict=False))
     for row, script in zip(figure.subplots(len(OTHERS), len(COMPARED)), OTHERS, strict=True):
         for axes, (key, title) in zip(row, COMPARED.items(), strict=True):
-            sides = {"ours": "Ours", "theirs": OTHERS[script]}
-            for colour, (side, whose) in zip(plots.COLOURS, sides.items(), strict=False):
-                curve = logged(script, side, key)
-                axes.plot(list(curve), list(curve.values()), color=colour, label=whose)
+            for whose in ["Ours", *OTHERS[script]]:
+                curve = logged(script, whose, key)
+                axes.plot(list(curve), list(curve.values()), color=colours[whose], label=whose)
             axes.set(title=f"{script}: {title}", xlabel="Updates")
         row[0].legend(frameon=False)
     return figure

@@ -22,7 +22,6 @@ report kitchen --baseline custom_adroit
 report door --baseline iql
 report maze2d --published BC IQL ReBRAC --name bc BC --name iql IQL --name rebrac ReBRAC
 report maze2d-controls
-report hopper-controls
 report halfcheetah
 report on-policy --baseline ppo_continuous
 report sac

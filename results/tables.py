@@ -5,6 +5,7 @@ A page asks for a table with a comment on the line above it, which names folders
     <!-- scores: kitchen door -->          a row for each method on each task
     <!-- headline: medium full -->         BC, TD3+BC and IQL; a later folder's runs come first
     <!-- cloning: autobrac medium -->      the first folder's method, beside any BC on the same file
+    <!-- versus: kitchen pen -->           how far TC-IQL and A-STAR are ahead of their parent
     <!-- cross: cql edac -->               how those scripts' logs in cross-check/ end
 """
 
@@ -13,16 +14,19 @@ import re
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
-from onefile_rl.tools._report import comparison, labels, published, results, tables
+from onefile_rl.tools._report import comparison, estimates, labels, published, results, tables
 from onefile_rl.tools._report.comparison import Section
 from onefile_rl.tools._report.runs import Run, group
 
 RESULTS = Path(__file__).resolve().parent
-PAGES = [RESULTS.parent / name for name in ("README.md", "docs/results.md", "docs/autobrac.md")]
-MARKED = re.compile(r"(<!-- (scores|headline|cloning|cross): (.+) -->\n)(?:\|.*\n)*")
+DOCS = [RESULTS.parent / "README.md", *sorted(RESULTS.parent.glob("docs/*.md"))]
+MARKED = re.compile(r"(<!-- (scores|headline|cloning|cross|versus): (.+) -->\n)(?:\|.*\n)*")
+PAGES = [page for page in DOCS if MARKED.search(page.read_text("utf-8"))]
 HEADLINE = ("bc", "td3_bc", "iql")
-OTHERS = {"cql": "d3rlpy", "rebrac": "d3rlpy", "edac": "CORL"}  # whose, in cross_check.py
+PARENTS = {"tc_iql_adroit": "custom_adroit", "astar_iql_adroit": "custom_adroit"}
+OTHERS = {"cql": ["CORL", "d3rlpy"], "rebrac": ["d3rlpy"], "edac": ["CORL"]}  # of cross_check.py
 COMPARED = {
     "train/q": "Q",
     "train/critic_loss": "Critics' loss",
@@ -64,12 +68,12 @@ def flags(run: Run) -> list[str]:
 
 
 def scores(*folders: str) -> list[dict[str, str]]:
-    """The flags and the data that all of a task's rows share are left to the page's command."""
+    """The flags that all the runs of a task's folders share are left to the page's command."""
     cells = [(each, cell) for name in folders for each in sections(name) for cell in each.cells]
     rows = []
     for env, own in group(cells, lambda pair: pair[0].cells[pair[1]][0].env).items():
         runs = [section.cells[cell][0] for section, cell in own]
-        shared = set.intersection(*(set(flags(run)) for run in runs))
+        shared = set.intersection(*(set(flags(run)) for section, _ in own for run in section.runs))
         for run, (section, (method, task)) in zip(runs, own, strict=True):
             words = [f"--dataset {run.data}"] if len({each.sha256 for each in runs}) > 1 else []
             words += [word for word in flags(run) if word not in shared]
@@ -111,9 +115,10 @@ def headline(*folders: str) -> list[dict[str, str]]:
     return rows
 
 
-def logged(script: str, side: str, key: str) -> dict[int, float]:
+def logged(script: str, whose: str, key: str) -> dict[int, float]:
     """From the logs of benchmarks/cross_check.py."""
-    lines = (RESULTS / f"cross-check/{script}-{side}-seed0.jsonl").read_text("utf-8").splitlines()
+    log = RESULTS / f"cross-check/{script}-{whose.lower()}-seed0.jsonl"
+    lines = log.read_text("utf-8").splitlines()
     return {row["step"]: row[key] for row in map(json.loads, lines) if key in row}
 
 
@@ -121,11 +126,11 @@ def cross(*scripts: str) -> list[dict[str, str]]:
     """Means over the last fifth of a run."""
     rows = []
     for script in scripts:
-        for side, whose in ("ours", "Ours"), ("theirs", OTHERS[script]):
-            steps = max(logged(script, side, "train/q"))
+        for whose in ["Ours", *OTHERS[script]]:
+            steps = max(logged(script, whose, "train/q"))
             row = {"Script": f"`{script}`", "Updates": f"{steps:,}", "Whose": whose}
             for key, title in COMPARED.items():
-                late = [x for step, x in logged(script, side, key).items() if step > 0.8 * steps]
+                late = [x for step, x in logged(script, whose, key).items() if step > 0.8 * steps]
                 row[title] = f"{np.mean(late):.1f}"
             rows.append(row)
     return rows
@@ -149,9 +154,33 @@ def cloning(*folders: str) -> list[dict[str, str]]:
     return rows
 
 
+def versus(*folders: str) -> list[dict[str, str]]:
+    """The difference of the means, with Welch's interval, and the report's P(beats baseline)."""
+    rows = []
+    for section in (each for name in folders for each in sections(name)):
+        cells = group(section.runs, lambda run: (run.env, run.script, *flags(run)))
+        for (env, script, *words), runs in cells.items():
+            if script not in PARENTS:
+                continue
+            own = np.array([run.score for run in runs])
+            parent = np.array([run.score for run in cells[env, PARENTS[script], *words]])
+            ends = stats.ttest_ind(own, parent, equal_var=False).confidence_interval()
+            wins = estimates.improvement([own], [parent])
+            row = {
+                "Task": env,
+                "Script": f"`{script}`",
+                "Seeds": str(len(own)),
+                "Ahead of its parent by": f"{own.mean() - parent.mean():.1f}",
+                "95% interval": " to ".join(f"{end:.1f}" for end in ends),
+                "P(beats its parent)": f"{wins.value:.2f}",
+            }
+            rows.append(row)
+    return rows
+
+
 def table(marked: re.Match[str]) -> str:
     """Columns that are empty throughout are left out."""
-    kinds = {"scores": scores, "headline": headline, "cloning": cloning, "cross": cross}
+    kinds = {kind.__name__: kind for kind in (scores, headline, cloning, cross, versus)}
     rows = kinds[marked[2]](*marked[3].split())
     heading = [key for key in rows[0] if any(row[key] for row in rows)]
     lines = [heading, ["---"] * len(heading), *([row[key] for key in heading] for row in rows)]

@@ -12,7 +12,6 @@ PAGES = {page.name: page.read_text("utf-8") for page in TOOL["PAGES"]}
 
 @pytest.mark.parametrize("name", PAGES)
 def test_the_tables_are_what_the_results_give(name):
-    assert TOOL["MARKED"].search(PAGES[name])
     assert PAGES[name] == TOOL["rewritten"](PAGES[name]), "run `make results`"
 
 
