@@ -25,7 +25,7 @@ report maze2d-controls
 report halfcheetah
 report on-policy --baseline ppo_continuous
 report sac
-report pointmaze
+report walker2d
 report goals --baseline gcbc
 report autobrac
 report autobrac-ablation
