@@ -16,7 +16,7 @@ report medium --baseline TD3+BC --published BC TD3+BC IQL --order BC TD3+BC IQL 
   --name "iql precision=bfloat16" IQL \
   --name sgc_td3_bc SGC \
   --name hybrid_iql_td3_bc Hybrid
-report full --published TD3+BC
+report full --published TD3+BC IQL
 report pen --baseline custom_adroit
 report kitchen --baseline custom_adroit
 report door --baseline iql

@@ -169,7 +169,7 @@ def versus(*folders: str) -> list[dict[str, str]]:
             row = {
                 "Task": env,
                 "Script": f"`{script}`",
-                "Seeds": str(len(own)),
+                "Seeds": f"{min(run.seed for run in runs)} to {max(run.seed for run in runs)}",
                 "Ahead of its parent by": f"{own.mean() - parent.mean():.1f}",
                 "95% interval": " to ".join(f"{end:.1f}" for end in ends),
                 "P(beats its parent)": f"{wins.value:.2f}",
