@@ -1,12 +1,13 @@
-"""Write the score tables of README.md and of the docs from the runs beside this file.
+"""Write the tables of scores and timings in README.md and the docs from the files beside this.
 
-A page asks for a table with a comment on the line above it, which names folders of results/:
+A page asks for a table with a comment on the line above it, which names parts of results/:
 
     <!-- scores: kitchen door -->          a row for each method on each task
     <!-- headline: medium full -->         BC, TD3+BC and IQL; a later folder's runs come first
     <!-- cloning: autobrac medium -->      the first folder's method, beside any BC on the same file
     <!-- versus: kitchen pen -->           how far TC-IQL and A-STAR are ahead of their parent
     <!-- cross: cql edac -->               how those scripts' logs in cross-check/ end
+    <!-- speed: speed.txt -->              the timings that benchmarks/speed.py printed
 """
 
 import json
@@ -22,7 +23,7 @@ from onefile_rl.tools._report.runs import Run, group
 
 RESULTS = Path(__file__).resolve().parent
 DOCS = [RESULTS.parent / "README.md", *sorted(RESULTS.parent.glob("docs/*.md"))]
-MARKED = re.compile(r"(<!-- (scores|headline|cloning|cross|versus): (.+) -->\n)(?:\|.*\n)*")
+MARKED = re.compile(r"(<!-- (scores|headline|cloning|cross|versus|speed): (.+) -->\n)(?:\|.*\n)*")
 PAGES = [page for page in DOCS if MARKED.search(page.read_text("utf-8"))]
 HEADLINE = ("bc", "td3_bc", "iql")
 PARENTS = {"tc_iql_adroit": "custom_adroit", "astar_iql_adroit": "custom_adroit"}
@@ -33,6 +34,8 @@ COMPARED = {
     "train/actor_loss": "Actor's loss",
     "eval/score": "Score",
 }
+OUR_TIME = re.compile(r"ours +([\d.]+) ms a step, peak +(\d+) MB")
+RATIO = re.compile(r"(\S+) +[\d.]+ ms a step.*ours is ([\d.]+)× as fast (\(.+\))")
 
 
 def sections(folder: str) -> list[Section]:
@@ -178,9 +181,25 @@ def versus(*folders: str) -> list[dict[str, str]]:
     return rows
 
 
+def speed(file: str) -> list[dict[str, str]]:
+    """The output has a line on the hardware, and then a paragraph for each workload."""
+    rows = []
+    for paragraph in (RESULTS / file).read_text("utf-8").split("\n\n")[1:]:
+        [(milliseconds, memory)] = OUR_TIME.findall(paragraph)
+        ratios = [f"`{who}` {ratio} {ends}" for who, ratio, ends in RATIO.findall(paragraph)]
+        row = {
+            "Workload": f"`{paragraph.split(':')[0]}`",
+            "Milliseconds a step": f"{float(milliseconds):.2f}",
+            "Peak MB": memory,
+            "Our speed over that of": ", ".join(ratios),
+        }
+        rows.append(row)
+    return rows
+
+
 def table(marked: re.Match[str]) -> str:
     """Columns that are empty throughout are left out."""
-    kinds = {kind.__name__: kind for kind in (scores, headline, cloning, cross, versus)}
+    kinds = {kind.__name__: kind for kind in (scores, headline, cloning, cross, versus, speed)}
     rows = kinds[marked[2]](*marked[3].split())
     heading = [key for key in rows[0] if any(row[key] for row in rows)]
     lines = [heading, ["---"] * len(heading), *([row[key] for key in heading] for row in rows)]

@@ -27,3 +27,10 @@ def test_two_swapped_scores_are_put_back():
     swapped = " | ".join([cells[0], cells[3], cells[2], cells[1], *cells[4:]])
     wrong = right.replace(" | ".join(cells), swapped)
     assert wrong != right and TOOL["rewritten"](wrong) == right
+
+
+def test_no_timing_is_left_out():
+    printed = (ROOT / "results/speed.txt").read_text("utf-8")
+    rows = TOOL["speed"]("speed.txt")
+    ratios = [ratio for row in rows for ratio in row["Our speed over that of"].split(", ")]
+    assert len(rows) + len(ratios) == printed.count("ms a step")
