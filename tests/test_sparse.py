@@ -16,7 +16,7 @@ from onefile_rl.speed import sparse
 pytestmark = pytest.mark.skipif(
     not (shutil.which("g++") and sparse.options()), reason="needs a C++ compiler and AVX2"
 )
-SIZES = st.sampled_from([1, 7, 8, 23, 32, 64, 65, 130, 300])
+SIZES = st.sampled_from([1, 7, 8, 16, 23, 32, 64, 65, 130, 300])
 LAYOUTS = st.sampled_from(["rows", "columns", "gaps", "repeated"])
 
 

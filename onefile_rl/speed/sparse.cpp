@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <cstring>
 
+// TOGETHER rows of a share each load from b. With AVX-512, one row alone would wait for its loads
+// and lose to the library's product. AVX2 has too few registers for the sums of a second row.
 #ifdef __AVX512F__
-constexpr long LANES = 16;
+constexpr long LANES = 16, TOGETHER = 3;
 #define MULTIPLY_ADD(x, y, sum) _mm512_fmadd_ps(_mm512_set1_ps(x), y, sum)
 #else
-constexpr long LANES = 8;
+constexpr long LANES = 8, TOGETHER = 1;
 #define MULTIPLY_ADD(x, y, sum) _mm256_fmadd_ps(_mm256_set1_ps(x), y, sum)
 #endif
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -84,37 +86,51 @@ struct Output {
 };
 
 template <int VECTORS>
-static void multiply(const float* a, const uint64_t* bits, const float* b, long rows, Output out) {
-  for (long row = 0; row < rows; row++) {
-    const float* start = out.start + row * out.start_stride;
-    const float* gate = out.gate ? out.gate + row * out.stride : nullptr;
-    float* result = out.data + row * out.stride;
-    Vector sums[VECTORS] = {};
-    for (uint64_t left = bits[row]; left; left &= left - 1) {
-      long k = __builtin_ctzll(left);
-      float entry = a[row * DEPTH + k];
-      const Vector* b_row = (const Vector*)(b + k * COLUMNS);
+static inline void store(const Vector* sums, long row, const Output& out) {
+  const float* start = out.start + row * out.start_stride;
+  const float* gate = out.gate ? out.gate + row * out.stride : nullptr;
+  float* result = out.data + row * out.stride;
+  if (out.columns == VECTORS * LANES) {
 #pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) sums[v] = MULTIPLY_ADD(entry, b_row[v], sums[v]);
+    for (int v = 0; v < VECTORS; v++) {
+      Vector sum = sums[v] + ((const Vector*)start)[v];
+      if (out.relu) sum = sum < 0 ? Vector{} : sum;
+      if (gate) sum = ((const Vector*)gate)[v] <= 0 ? Vector{} : sum;
+      ((Vector*)result)[v] = sum;
     }
-    if (out.columns == VECTORS * LANES) {
+  } else {
+    float flat[VECTORS * LANES];
 #pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) {
-        Vector sum = sums[v] + ((const Vector*)start)[v];
-        if (out.relu) sum = sum < 0 ? Vector{} : sum;
-        if (gate) sum = ((const Vector*)gate)[v] <= 0 ? Vector{} : sum;
-        ((Vector*)result)[v] = sum;
-      }
-    } else {
-      float flat[VECTORS * LANES];
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) ((Vector*)flat)[v] = sums[v];
-      for (long column = 0; column < out.columns; column++) {
-        float sum = flat[column] + start[column];
-        result[column] = (out.relu && sum < 0) || (gate && gate[column] <= 0) ? 0 : sum;
-      }
+    for (int v = 0; v < VECTORS; v++) ((Vector*)flat)[v] = sums[v];
+    for (long column = 0; column < out.columns; column++) {
+      float sum = flat[column] + start[column];
+      result[column] = (out.relu && sum < 0) || (gate && gate[column] <= 0) ? 0 : sum;
     }
   }
+}
+
+// Takes the rows from `row` on in groups, and leaves out a term that is zero for the whole group
+template <int VECTORS, int GROUP = TOGETHER>
+static void multiply(const float* a, const uint64_t* bits, const float* b, long row, long rows,
+                     Output out) {
+  for (; row + GROUP <= rows; row += GROUP) {
+    const float* group = a + row * DEPTH;
+    uint64_t left = 0;
+    for (int r = 0; r < GROUP; r++) left |= bits[row + r];
+    Vector sums[GROUP][VECTORS] = {};
+    for (; left; left &= left - 1) {
+      long k = __builtin_ctzll(left);
+      const Vector* b_row = (const Vector*)(b + k * COLUMNS);
+#pragma GCC unroll 8
+      for (int v = 0; v < VECTORS; v++)
+#pragma GCC unroll 8
+        for (int r = 0; r < GROUP; r++)
+          sums[r][v] = MULTIPLY_ADD(group[r * DEPTH + k], b_row[v], sums[r][v]);
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < GROUP; r++) store<VECTORS>(sums[r], row + r, out);
+  }
+  if (row < rows) multiply<VECTORS, 1>(a, bits, b, row, rows, out);
 }
 
 extern "C" void product(long m, long depth, long n,
@@ -138,7 +154,9 @@ extern "C" void product(long m, long depth, long n,
         const float* start = !first ? out + corner : bias ? bias + column : zeros;
         const float* last_gate = last && gate ? gate + corner : nullptr;
         Output part{out + corner, n, columns, start, first ? 0 : n, last && relu, last_gate};
-        (columns > 4 * LANES ? multiply<8> : multiply<4>)(a_tile, bits, b_tile, rows, part);
+        if (columns > 4 * LANES) multiply<8>(a_tile, bits, b_tile, 0, rows, part);
+        else if (columns > 2 * LANES) multiply<4>(a_tile, bits, b_tile, 0, rows, part);
+        else multiply<2>(a_tile, bits, b_tile, 0, rows, part);
       }
     }
   }
