@@ -5,8 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-// TOGETHER rows of a share each load from b. With AVX-512, one row alone would wait for its loads
-// and lose to the library's product. AVX2 has too few registers for the sums of a second row.
+// TOGETHER rows of a can share each load from b. AVX2 has too few registers for a second row's sums.
 #ifdef __AVX512F__
 constexpr long LANES = 16, TOGETHER = 3;
 #define MULTIPLY_ADD(x, y, sum) _mm512_fmadd_ps(_mm512_set1_ps(x), y, sum)
@@ -110,7 +109,7 @@ static inline void store(const Vector* sums, long row, const Output& out) {
 }
 
 // Takes the rows from `row` on in groups, and leaves out a term that is zero for the whole group
-template <int VECTORS, int GROUP = TOGETHER>
+template <int VECTORS, int GROUP>
 static void multiply(const float* a, const uint64_t* bits, const float* b, long row, long rows,
                      Output out) {
   for (; row + GROUP <= rows; row += GROUP) {
@@ -131,6 +130,14 @@ static void multiply(const float* a, const uint64_t* bits, const float* b, long 
     for (int r = 0; r < GROUP; r++) store<VECTORS>(sums[r], row + r, out);
   }
   if (row < rows) multiply<VECTORS, 1>(a, bits, b, row, rows, out);
+}
+
+// A group has fewer zeros to skip than a row. That repays Intel's cores, where one row at a time
+// waits for its loads and loses to the library's product, but not AMD's.
+template <int VECTORS>
+static void multiply(const float* a, const uint64_t* bits, const float* b, long rows, Output out) {
+  if (__builtin_cpu_is("intel")) multiply<VECTORS, TOGETHER>(a, bits, b, 0, rows, out);
+  else multiply<VECTORS, 1>(a, bits, b, 0, rows, out);
 }
 
 extern "C" void product(long m, long depth, long n,
@@ -154,9 +161,9 @@ extern "C" void product(long m, long depth, long n,
         const float* start = !first ? out + corner : bias ? bias + column : zeros;
         const float* last_gate = last && gate ? gate + corner : nullptr;
         Output part{out + corner, n, columns, start, first ? 0 : n, last && relu, last_gate};
-        if (columns > 4 * LANES) multiply<8>(a_tile, bits, b_tile, 0, rows, part);
-        else if (columns > 2 * LANES) multiply<4>(a_tile, bits, b_tile, 0, rows, part);
-        else multiply<2>(a_tile, bits, b_tile, 0, rows, part);
+        if (columns > 4 * LANES) multiply<8>(a_tile, bits, b_tile, rows, part);
+        else if (columns > 2 * LANES) multiply<4>(a_tile, bits, b_tile, rows, part);
+        else multiply<2>(a_tile, bits, b_tile, rows, part);
       }
     }
   }
