@@ -5,8 +5,8 @@ import io
 import site
 import subprocess
 import sys
-import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -52,7 +52,7 @@ def peer_python(peer: str, home: Path) -> Path:
 
 def checkout(commit: str, folder: Path) -> Path:
     """The files of a commit in this clone's history."""
-    archive = output("git", "-C", ROOT, "archive", commit)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    archive = output("git", "-C", ROOT, "archive", "--format=zip", commit)
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(folder)
     return folder

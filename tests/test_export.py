@@ -2,7 +2,7 @@
 
 import gc
 import logging
-import tarfile
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -55,8 +55,7 @@ def quick_tracing(monkeypatch):
 def released(tmp_path_factory):
     """Finished runs of the first release."""
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(ROOT / "tests/release/24db3d4.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(ROOT / "tests/release/24db3d4.tar.xz", folder)
     return folder / "finished/runs"
 
 

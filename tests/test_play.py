@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -92,8 +91,7 @@ def test_a_run_plays_with_its_own_modules(helper, capsys, monkeypatch):
 
 
 def test_a_first_release_run_plays_unless_its_script_was_edited(capsys):
-    with tarfile.open(ROOT / "tests/release/24db3d4.tar.xz") as archive:
-        archive.extractall("release", filter="data")
+    shutil.unpack_archive(ROOT / "tests/release/24db3d4.tar.xz", "release")
     (folder,) = Path("release/finished/runs/ppo_continuous").glob("*/*")
     play(Options(folder))
     shown = float(re.search(r"return (\S+)", capsys.readouterr().out)[1])

@@ -5,7 +5,6 @@ import io
 import re
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +30,7 @@ each_run = pytest.mark.parametrize(("release", "name"), STORED)
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("releases")
     for release in (FIRST, SECOND):
-        with tarfile.open(ROOT / f"tests/release/{release}.tar.xz") as archive:
-            archive.extractall(folder / release, filter="data")
+        shutil.unpack_archive(ROOT / f"tests/release/{release}.tar.xz", folder / release)
     return folder
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import h5py
@@ -239,8 +238,7 @@ def test_a_dataset_file_counts_by_its_content():
 @pytest.fixture(params=["24db3d4", "31e3672"])
 def released(request):
     """A sweep of an earlier release: one run finished, one stopped, and one not begun."""
-    with tarfile.open(ROOT / f"tests/release/{request.param}.tar.xz") as archive:
-        archive.extractall(filter="data")
+    shutil.unpack_archive(ROOT / f"tests/release/{request.param}.tar.xz")
     edit("sweep/manifest.json", "@HERE@", str(Path.cwd()))
     return folders()
 
