@@ -18,7 +18,7 @@ def plain(request, tmp_path_factory):
 
 def test_stopped_resumed_and_replayed_from_a_graph_it_ends_the_same(plain, monkeypatch, capsys):
     name, folder = plain
-    monkeypatch.setenv("ONEFILE_RL_TAPE", "1")
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
     turns = 20 if read_json(folder / "result.json")["steps"] == 32 else 3
     assert not (train(name, stop_after=turns) / "result.json").exists()
     assert differences(outcome(train(name)), outcome(folder)) == []

@@ -110,13 +110,13 @@ def test_a_graph_never_freezes_what_changes_in_python(kind, monkeypatch, capsys)
     path = edited(Path.cwd(), *FROZEN[kind])
     plain = outcome(train(path, "plain", env=TASK))
     capsys.readouterr()
-    monkeypatch.setenv("ONEFILE_RL_TAPE", "1")
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
     assert differences(outcome(train(path, env=TASK)), plain) == []
     assert capsys.readouterr().out.count("eagerly") == 1
 
 
 def test_a_recording_that_differs_from_the_update_is_never_replayed(monkeypatch):
-    monkeypatch.setenv("ONEFILE_RL_TAPE", "1")
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
     agent = nn.Linear(1, 1).requires_grad_(False)
     agent.bias.zero_()
 
@@ -135,7 +135,7 @@ def test_a_count_that_the_update_does_not_read_keeps_it_on_the_fast_path(monkeyp
         (BUFFER, f"{BUFFER}        self.turns = 0\n"),
         (LOOP, f"            buffer.turns += 1\n{LOOP}"),
     )
-    monkeypatch.setenv("ONEFILE_RL_TAPE", "1")
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
     train(edited(Path.cwd(), *edits), env=TASK)
     assert "eagerly" not in capsys.readouterr().out
 

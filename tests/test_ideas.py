@@ -133,7 +133,7 @@ def reloads(run):
 def test_an_idea_trains_resumes_exactly_replays_and_reloads(idea, monkeypatch, capsys):
     path = copy_with(*IDEAS[idea])
     whole = train(path, "whole", env=TASK)
-    monkeypatch.setenv("ONEFILE_RL_TAPE", "1")
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
     assert resumes_exactly(path, 7, 6, 9)
     output = capsys.readouterr().out
     assert output.count("eagerly") == 5 * (idea == "draft") and "warning" not in output

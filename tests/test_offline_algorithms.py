@@ -337,7 +337,7 @@ def test_which_updates_take_the_delayed_step(name, settings, expected, monkeypat
 )
 def test_the_other_branches_replay_and_resume_too(name, settings, monkeypatch, capsys):
     plain = outcome(run(name, "plain", steps=40, **settings))
-    monkeypatch.setenv("ONEFILE_RL_TAPE", "1")
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
     run(name, "replayed", steps=40, stop_after=7, **settings)
     assert differences(plain, outcome(run(name, "replayed", steps=40, **settings))) == []
     assert "eagerly" not in "".join(capsys.readouterr())

@@ -421,7 +421,7 @@ def test_a_copy_with_its_own_network_and_optimiser_resumes_on_the_fast_path(monk
     normalize = "\n    def normalize("
     path = edited(Path(), (normalize, own + normalize), (update, update + step), name=PPO)
     unbroken = outcome(train(path, "unbroken"))
-    monkeypatch.setenv("ONEFILE_RL_TAPE", "1")
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
     train(path, stop_after=3)
     assert differences(outcome(train(path)), unbroken) == []
     assert any("mine" in name for name in unbroken) and "eagerly" not in capsys.readouterr().out

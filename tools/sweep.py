@@ -14,7 +14,7 @@ from onefile_rl.messages import UserError
 from onefile_rl.tools._command import plain_errors
 from onefile_rl.tools._scripts.shipped import find_script
 from onefile_rl.tools._scripts.words import spell, value_of, without
-from onefile_rl.tools._sweep import adoption, freeze, job, local, manifest, plan, slurm, status
+from onefile_rl.tools._sweep import freeze, job, local, manifest, older_runs, plan, slurm, status
 from onefile_rl.tools._sweep.manifest import Entry
 from onefile_rl.tools._sweep.options import parse
 from onefile_rl.tools._sweep.trials import Trials
@@ -32,7 +32,7 @@ def carry_on(options: argparse.Namespace, stored: list[Entry]) -> plan.Plan:
     if options.seeds:
         adopters = [entry for entry in stored if entry.adopted]
         entries = manifest.with_seeds(entries, options.seeds)
-        entries = [adoption.as_stored(entry, adopters) for entry in entries]
+        entries = [older_runs.as_stored(entry, adopters) for entry in entries]
     else:
         entries = [
             e for e in entries if manifest.state(options.out / e.name, None).name != "finished"
@@ -52,7 +52,7 @@ def make_plan(options: argparse.Namespace) -> plan.Plan:
 
     scripts = [plan.read_script(path) for path in paths]
     plan.share_out(scripts, options.flags, options.grid, options.envs)
-    under_way = [entry for entry in stored if adoption.progress(out / entry.name) >= 0]
+    under_way = [entry for entry in stored if older_runs.progress(out / entry.name) >= 0]
     whole = plan.Plan([], {}, {})
     for script in scripts:
         codes = plan.expand(whole, script, options, under_way)
@@ -136,7 +136,7 @@ class Sweep:
 
     def place(self) -> manifest.Queue | None:
         queue, resume = slurm.queue(self.out), self.options.resume
-        self.entries = adoption.place(self.out, self.entries, self.older, queue, resume)
+        self.entries = older_runs.place(self.out, self.entries, self.older, queue, resume)
         return queue
 
     def dry_run(self) -> None:
@@ -151,7 +151,7 @@ class Sweep:
         out, options = self.out, self.options
         with manifest.locked(out):
             queue = self.place()
-            adoption.clear_fresh_starts(out, self.entries)
+            older_runs.clear_fresh_starts(out, self.entries)
             for name, script in self.scripts.items():
                 freeze.write(script.files, (out / name).parent)
             manifest.add(out, self.entries)

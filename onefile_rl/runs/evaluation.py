@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..attributes import walk
 from ..generators import keeping_random_state
-from ..holders import walk
 from .flags import Flags
 from .identity import own_maker
 from .signals import STOP_SIGNALS

@@ -8,8 +8,8 @@ from pathlib import Path
 import filelock
 from torch import Tensor
 
+from ..attributes import held
 from ..files import Json, write
-from ..holders import held
 from ..messages import UserError, say
 from .flags import SCORING, Flags, as_json, given, settings
 from .identity import SIMULATORS, find_folder, identify, task_code, versions

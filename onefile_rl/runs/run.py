@@ -18,10 +18,10 @@ from .evaluation import Figures, describe
 from .flags import Flags
 from .folder import Folder
 from .logs import Logger
+from .resume_check import Witness
 from .signals import on_signal, stop
 from .state import State, is_unsavable, warm_start
 from .stored import read_json
-from .witness import Witness
 
 CHECKPOINT_SECONDS = 180
 WITNESSED = 4  # updates after a checkpoint, so that an actor that seldom steps is among them

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..attributes import CODE, Slot, held, slots_in, walk
 from ..files import Json, write
 from ..generators import random_state, set_random_state
-from ..holders import CODE, Slot, held, slots_in, walk
 from ..messages import UserError, say
 from .stored import FORMAT, read_checkpoint
 

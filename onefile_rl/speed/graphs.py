@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ..generators import keeping_random_state
-from .tape import Tape
+from .cpu_graph import CpuGraph
 
 Metrics = dict[str, Tensor]
 Graph = Callable[[], Metrics]
 
 
 def capture(update: Callable[[], Metrics], device: str) -> Graph:
-    graph: Tape | torch.cuda.CUDAGraph
+    graph: CpuGraph | torch.cuda.CUDAGraph
     if device == "cpu":
-        with Tape() as graph:
+        with CpuGraph() as graph:
             metrics = update()
     else:
         gc.collect()  # an old graph that was freed during the capture would spoil it

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ..messages import first_line, say
+from .captured_state import CapturedState
 from .graphs import Graph, Metrics, Trial
-from .inputs import Inputs
 
 COMPILE_FROM = 30_000  # updates, which repay the minute that compiling takes
 WARM_UP = 3  # real updates before one is recorded
@@ -67,7 +67,7 @@ class Update:
         keep_freed_memory()
         self.step = step
         self.device = device = next(agent.parameters()).device.type
-        self.graphed = graphed and (device == "cuda" or "ONEFILE_RL_TAPE" in os.environ)
+        self.graphed = graphed and (device == "cuda" or "ONEFILE_RL_CPU_GRAPH" in os.environ)
 
         def eager(*variant: Hashable) -> Metrics:
             # Without autocast's cache, which would go on serving weights from before a step
@@ -79,7 +79,7 @@ class Update:
         self.compiled = compile_whole(eager, device) if compiled else None
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, Graph] = {}
-        self.inputs: Inputs | None = None
+        self.captured: CapturedState | None = None
         self.versions: dict[int, int] = {}
         self.obstacle: str | None = None  # what keeps the update off the fast path
         # Compiled updates round otherwise than eager ones. So once an update has left the fast
@@ -102,25 +102,25 @@ class Update:
     def look_for_obstacle(self) -> None:
         if self.name in self.known_obstacles:
             self.slow_down(self.known_obstacles[self.name])
-        elif self.inputs and (name := self.inputs.changed()):
+        elif self.captured and (name := self.captured.changed()):
             self.slow_down(f"`{name}` changes in Python")
 
     def warm_up(self, variant: tuple) -> Metrics:
-        self.inputs = Inputs(self.step)
-        self.versions = {id(x): x._version for x in self.inputs.tensors()} | self.versions
+        self.captured = CapturedState(self.step)
+        self.versions = {id(x): x._version for x in self.captured.tensors()} | self.versions
         before = host_generators()
         if self.compiled and self.calls.total() == 1:
             say("compiling the update, which takes about a minute the first time")
         metrics = self.run(variant)
         if self.graphed and host_generators() != before:
             self.slow_down("the update draws from NumPy's or Python's generator")
-        elif self.graphed and (name := self.inputs.unwatchable()):
+        elif self.graphed and (name := self.captured.unwatchable()):
             self.slow_down(f"the update reads `{name}`, which is no tensor and may change")
         return metrics
 
     def record(self, variant: tuple) -> Metrics:
         """Make a real update, and keep a graph of it only if that does the same."""
-        tensors = Inputs(self.step).tensors()
+        tensors = CapturedState(self.step).tensors()
         changing = [
             x for x in tensors if x.nbytes < LARGE or x._version != self.versions.get(id(x))
         ]

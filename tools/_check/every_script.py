@@ -28,7 +28,7 @@ from .._scripts import forked
 from .._scripts.shipped import SCRIPTS, find_script
 from .._scripts.words import value_of
 from .._sweep.local import cores
-from .properties import TAPE, Runs, Slow, weights
+from .properties import CPU_GRAPH, Runs, Slow, weights
 
 TOLERANCE = 0.05  # rounding grows as Adam divides by small moments, so a faithful run is only close
 TRIAL_BYTES = 3e9  # of memory, with its compiler
@@ -38,7 +38,7 @@ LEGEND = f"""
 A figure of agreement is the distance from the eager run's weights, as a share of how far training
 moved them, in the network where that is largest. Above {TOLERANCE} it is a disagreement. Times are
 for one of --steps at the script's default sizes (Atari: batches of 32). The compiled run draws
-eager PyTorch's random numbers, which costs it a little speed. On a CPU, a tape stands in for the
+eager PyTorch's random numbers, which costs it a little speed. On a CPU, a replay stands in for the
 CUDA graph, and both devices are the CPU."""
 
 
@@ -68,7 +68,7 @@ class Trial(Runs):
         self.faults: list[str] = []
 
     def compare(self, name: str, **settings: object) -> str:
-        variables = TAPE if self.on_cpu and name == "Graphed" else {}
+        variables = CPU_GRAPH if self.on_cpu and name == "Graphed" else {}
         folder = self.train(name, variables, stop_after=self.turns, **settings)
         self.require_fast_path()
         shutil.copytree(folder, self.scratch / f"{name}-stopped")

@@ -19,7 +19,7 @@ from .._scripts import forked
 from .._scripts.words import spell, value_of, without
 from . import sizes
 
-TAPE = {"ONEFILE_RL_TAPE": "1"}
+CPU_GRAPH = {"ONEFILE_RL_CPU_GRAPH": "1"}
 
 
 class Slow(Exception):
@@ -95,7 +95,7 @@ class Checker(Runs):
         self.expect_baseline(folder, "Keep what changes in the agent or a buffer, not a variable.")
 
     def graph_replay_equals_eager(self) -> None:
-        folder = self.train("replayed", TAPE, cuda_graph=True)
+        folder = self.train("replayed", CPU_GRAPH, cuda_graph=True)
         self.expect_baseline(folder, "A graph freezes Python values: keep them in tensors.")
         self.require_fast_path()
 

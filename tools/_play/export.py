@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onefile_rl import holders, runs
+from onefile_rl import attributes, runs
 from onefile_rl.messages import UserError, first_line
 from onefile_rl.runs.state import checksum, fingerprint, python_state
 
@@ -157,8 +157,8 @@ class Step(NamedTuple):
 
 def contents(agent: Any) -> dict[str, Any]:
     """Something to compare for everything that the agent holds, by dotted name."""
-    values = python_state(holders.walk(agent, "self."))
-    tensors = holders.held(agent, torch.Tensor, "self.")
+    values = python_state(attributes.walk(agent, "self."))
+    tensors = attributes.held(agent, torch.Tensor, "self.")
     found = {name: fingerprint(value) for name, value in values.items()}
     return found | {name: checksum(tensor) for name, tensor in tensors.items()}
 

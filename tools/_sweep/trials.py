@@ -14,7 +14,7 @@ from onefile_rl.messages import UserError
 from .._scripts import forked
 from .._scripts.shipped import ROOT
 from .._scripts.words import spell, value_of, without
-from . import adoption, freeze, job, manifest
+from . import freeze, job, manifest, older_runs
 from .manifest import Entry
 from .plan import Script
 
@@ -81,7 +81,7 @@ class Trials:
         placed = []
         for entry in entries:
             asked = replace(entry, inputs=None, adopted=None)
-            stored = inputs_of(self.out / adoption.as_stored(asked, adopters).name)
+            stored = inputs_of(self.out / older_runs.as_stored(asked, adopters).name)
             origins = [key.removesuffix("_weights") for key in stored if key.endswith("_weights")]
             paths = [value_of(entry.flags_for_seed(), flag) or "" for flag in origins]
             is_released = "stop_after" not in self.scripts[entry.frozen].fields
@@ -94,7 +94,7 @@ class Trials:
             if suspect and (changed := differs(stored, entry)):
                 print(f"{entry.name} is from other {', '.join(changed)}, so it does not count")
                 entry = replace(entry, inputs=manifest.digest(self.inputs(entry)))
-            if not (self.out / adoption.as_stored(entry, adopters).name / "result.json").exists():
+            if not (self.out / older_runs.as_stored(entry, adopters).name / "result.json").exists():
                 flags = without(entry.flags_for_seed(), ["dataset"])
                 self.inputs(like_task)
                 self.inputs(first.setdefault((entry.frozen, None, *flags), entry))

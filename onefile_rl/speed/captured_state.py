@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..holders import Slot, slots_in
+from ..attributes import Slot, slots_in
 
 LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "gymnasium", "tqdm"} - {"__main__"}
 CONTAINERS = (list, tuple, dict, set, deque)
@@ -85,7 +85,7 @@ def search(value: Any, path: str, names: set[str], seen: set[int]) -> Iterator[S
             yield from search(holder[key], name, names, seen)
 
 
-class Inputs:
+class CapturedState:
     """The places that `update` may read, with what they hold now."""
 
     def __init__(self, update: Callable) -> None:

@@ -24,7 +24,7 @@ def reads_on_host(operator: Any, args: tuple) -> bool:
     return bool(reading & set(operator.tags))
 
 
-class Tape(TorchDispatchMode):
+class CpuGraph(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple] = []
@@ -37,7 +37,7 @@ class Tape(TorchDispatchMode):
         result = operator(*args, **kwargs or {})
         is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
         if tensors((args, kwargs, result)) and not is_view:
-            # Aliases, so that a later change of shape in place does not reach back into the tape
+            # Aliases, so that a later change of shape in place does not reach back into the record
             aliases = tree_map_only(Tensor, torch.detach, (args, kwargs or {}, result))
             self.calls.append((operator, *aliases))
         return result
