@@ -1,16 +1,23 @@
 """A-STAR IQL: anisotropic support-gated temporal advantage regularisation.
 
-IQL in which the gap g between the policy's action and the data's, measured per dimension in the
-data's own spread, decides how far the critics are trusted. With k = exp(-0.7 g') and
-w = exp(β (Q - V) / E|Q|):
+IQL in which the gap between the policy's action and the data's decides how far the critics are
+trusted. A gap is a mean squared distance, in units of the data's spread in each dimension. With
+
+    g  = gap(π(s), a)
+    g' = gap(π̄(s'), a'), where π̄ is the actor's target copy and a' is the data's next action
+    k  = max(exp(-0.7 g'), 0.05)
+    c  = max(E|Q|, 1)
+    w  = min(exp(β (Q - V) / c), 30), then divided by its mean over the batch
+
+the losses are
 
     critics  (Q(s,a) - r - γ (k V(s') + (1 - k) Q(s',a') - 0.05 g'))²
              +  0.1 g relu(Q(s,π(s)) - Q(s,a))
-    actor    -w log π(a|s)  +  0.2 w gap(π(s') - π(s), a' - a)  -  0.05 exp(-0.5 g) Q(s,π(s)) / E|Q|
+    actor    - w log π(a|s)  +  0.2 w gap(π(s') - π(s), a' - a)  -  0.05 exp(-0.5 g) Q(s,π(s)) / c
 
-Source: first written for MLS-Bench. Parent: custom_adroit.py; besides the losses, the actor is a
-tanh-squashed Gaussian with a target copy, observations are normalised, and there is no dropout or
-schedule.
+Source: first written for MLS-Bench. Parent: custom_adroit.py. Besides the losses, the actor is a
+deeper, tanh-squashed Gaussian with no dropout or schedule, observations are normalised, and every
+network starts orthogonal.
 
     python offline/astar_iql_adroit.py --env pen-human-v1 --seed 0
 """
@@ -129,26 +136,18 @@ class Normalizer(nn.Module):
         return (obs - self.mean) / self.std
 
 
-def orthogonal(net: nn.Sequential) -> nn.Sequential:
-    """Start the weights orthogonal, with a small last layer, so that first outputs are near 0."""
-    layers = [layer for layer in net if isinstance(layer, nn.Linear)]
-    for layer in layers:
-        nn.init.orthogonal_(layer.weight, gain=0.01 if layer is layers[-1] else math.sqrt(2))
-        nn.init.zeros_(layer.bias)
-    return net
-
-
 class Actor(nn.Module):
     """tanh of a Gaussian. The network gives the mean and then log σ."""
 
     def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
         super().__init__()
-        net = nn.Sequential()
+        self.net = nn.Sequential()
         inputs = obs_dim
         for _ in range(args.actor_layers):
-            net.extend([nn.Linear(inputs, args.hidden_dim), nn.ReLU(inplace=True)])
+            self.net.extend([nn.Linear(inputs, args.hidden_dim), nn.ReLU(inplace=True)])
             inputs = args.hidden_dim
-        self.net = orthogonal(net.append(speed.LastLinear(inputs, 2 * action_dim)))
+        self.net.append(speed.LastLinear(inputs, 2 * action_dim))
+        orthogonal(self.net)
         self.log_std_range = (args.log_std_min, args.log_std_max)
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -173,6 +172,15 @@ def critic_network(args: Args, inputs: int) -> nn.Sequential:
         net.extend([nn.Linear(inputs, args.hidden_dim), nn.ReLU(inplace=True)])
         inputs = args.hidden_dim
     return orthogonal(net.append(speed.LastLinear(inputs, 1)))
+
+
+def orthogonal(net: nn.Sequential) -> nn.Sequential:
+    """Every network starts orthogonal, with a small last layer, so its first outputs are near 0."""
+    for layer in net:
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight, gain=0.01 if layer is net[-1] else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+    return net
 
 
 class TwinCritic(nn.Module):
@@ -231,46 +239,46 @@ class Agent(nn.Module):
     # change them in place and never read one (.item(), `if tensor:`); see tools/check.py.
     def update(self, batch: Batch) -> Metrics:
         args = self.args
-        obs = self.normalize(batch.obs)
+        obs, action = self.normalize(batch.obs), batch.action
         next_obs = self.normalize(batch.next_obs)
-        action = batch.action
-        policy_action, log_prob = self.actor.action_and_log_prob(obs, action)
-        action_gap = gap(policy_action.detach(), action, self.action_std)  # g
 
         # V: an upper expectile of Q over the data's actions
-        q = self.critic_target.min(obs, action)
-        value_loss = expectile_loss(q - self.value(obs).squeeze(-1), args.expectile)
+        q = self.critic_target.min(obs, action)  # the advantage takes this Q, from before Polyak
+        error = q - self.value(obs).squeeze(-1)
+        value_loss = expectile_loss(error, args.expectile)
         value_grad = speed.descend(self.value_optimizer, value_loss)
 
         # Q: the further the policy is from the data, the less it may claim over the data's action
-        next_value = self.bootstrap(next_obs, batch.next_action)
-        target = batch.reward + args.discount * (1 - batch.terminal) * next_value
-        q1, q2 = self.critic(obs, action)
-        policy_q1, policy_q2 = self.critic(obs, policy_action.detach())
-        excess = F.relu(policy_q1 - q1.detach()) + F.relu(policy_q2 - q2.detach())
-        penalty = (action_gap * excess).mean()
-        critic_loss = F.mse_loss(q1, target) + F.mse_loss(q2, target)
-        critic_loss = critic_loss + args.conservative_coef * penalty
-        critic_grad = speed.descend(self.critic_optimizer, critic_loss)
-
-        # π: imitates good actions and how they change, and follows Q near the data
         with torch.no_grad():
             value = self.value(obs).squeeze(-1)
+            next_value = self.bootstrap(next_obs, batch.next_action)
+        target = batch.reward + args.discount * (1 - batch.terminal) * next_value
+        q1, q2 = self.critic(obs, action)
+        critic_loss = F.mse_loss(q1, target) + F.mse_loss(q2, target)
+        policy_action, log_prob = self.actor.action_and_log_prob(obs, action)
+        action_gap = gap(policy_action.detach(), action, self.action_std)  # g
+        policy_q1, policy_q2 = self.critic(obs, policy_action.detach())
+        excess = F.relu(policy_q1 - q1.detach()) + F.relu(policy_q2 - q2.detach())
+        critic_loss = critic_loss + args.conservative_coef * (action_gap * excess).mean()
+        critic_grad = speed.descend(self.critic_optimizer, critic_loss)
+        polyak(self.critic_target, self.critic, args.polyak)
+
+        # π: imitates the data, the more so where the action was better than V
+        q_scale = q.abs().mean().clamp(min=args.q_scale_floor)  # c
         advantage = q - value
-        q_scale = q.abs().mean().clamp(min=args.q_scale_floor)
-        capped = (args.beta * advantage / q_scale).exp().clamp(max=args.max_weight)
-        weight = capped / (capped.mean() + 1e-6)
-        bc_loss = -(weight * log_prob).mean()
+        weight = self.weight(advantage, q_scale)
+        unit_weight = weight / (weight.mean() + 1e-6)  # w, whose mean is 1
+        bc_loss = -(unit_weight * log_prob).mean()
+        # It also copies how the data's action changes, and follows Q near the data
         policy_delta = self.actor(next_obs) - policy_action
         delta_gap = gap(policy_delta, batch.next_action - action, self.delta_std)
-        delta_loss = ((1 - batch.terminal) * weight * delta_gap).mean()
+        delta_loss = ((1 - batch.terminal) * unit_weight * delta_gap).mean()
         gate = (-args.gate_sharpness * action_gap).exp()
         q_loss = -(gate * self.critic.min(obs, policy_action)).mean() / q_scale
         actor_loss = bc_loss + args.delta_coef * delta_loss + args.q_coef * q_loss
-        actor_grad = speed.descend(self.actor_optimizer, actor_loss)
-
+        actor_grad = speed.descend(self.actor_optimizer, actor_loss)  # steps the actor alone
         polyak(self.actor_target, self.actor, args.polyak)
-        polyak(self.critic_target, self.critic, args.polyak)
+
         return {
             "value_loss": value_loss,
             "critic_loss": critic_loss,
@@ -279,13 +287,15 @@ class Agent(nn.Module):
             "delta_loss": delta_loss,
             "actor_q_loss": q_loss,
             **runs.spread(q=q, v=value, advantage=advantage),
-            "clipped_weights": (capped >= args.max_weight).float().mean(),
+            "clipped_weights": (weight >= args.max_weight).float().mean(),
             "value_grad_norm": value_grad,
             "critic_grad_norm": critic_grad,
             "actor_grad_norm": actor_grad,
         }
 
-    @torch.no_grad()
+    def weight(self, advantage: Tensor, q_scale: Tensor) -> Tensor:
+        return (self.args.beta * advantage / q_scale).exp().clamp(max=self.args.max_weight)
+
     def bootstrap(self, next_obs: Tensor, next_action: Tensor) -> Tensor:
         """V(s') where the policy would act like the data, and otherwise Q of the data's action."""
         args = self.args
