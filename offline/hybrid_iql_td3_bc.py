@@ -1,8 +1,10 @@
 """A reward-normalised hybrid of IQL and TD3+BC.
 
 IQL's V and critics, on rewards scaled so that returns span 1000, with a deterministic actor that
-after a warm-up also takes TD3+BC's step up Q. With u = Q - V:
+after a warm-up also takes TD3+BC's step up Q.
+With the advantage u = Q - V, the three losses are
 
+    V        |τ - 1(u < 0)| u²
     critics  (Q(s,a) - r - γ V(s'))²  +  κ relu(Q(s,π(s)) - V(s) - 0.05 E|Q|)
     actor    exp(β u) ‖π(s) - a‖²  +  b mean (π(s) - a)²  -  η α Q(s,π(s)) / E|Q|
 
@@ -69,8 +71,15 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
 # What differs from the defaults, which are for walker2d. A flag overrides its preset. This method
 # has no published settings beyond locomotion, so it borrows IQL's, with its sizes on OGBench.
 IMITATING = dict(warmup_steps=20_000, bc_coef=0.5, q_coef=0.0, conservative_coef=0.0)
-LARGE = dict(actor_layers=4, critic_layers=4, hidden_dim=512)
-OGBENCH = LARGE | dict(expectile=0.9, beta=10.0, return_span=0.0, final_eval_episodes=50)
+OGBENCH = dict(
+    expectile=0.9,
+    beta=10.0,
+    return_span=0.0,
+    actor_layers=4,
+    critic_layers=4,
+    hidden_dim=512,
+    final_eval_episodes=50,
+)
 PRESETS: runs.Presets = {
     "hopper": IMITATING | dict(expectile=0.7),
     "halfcheetah": dict(expectile=0.9, q_coef=0.30, conservative_coef=0.05),
@@ -150,22 +159,28 @@ class Normalizer(nn.Module):
 
 
 def orthogonal(net: nn.Sequential) -> nn.Sequential:
-    """Start the weights orthogonal, with a small last layer, so that first outputs are near 0."""
-    layers = [layer for layer in net if isinstance(layer, nn.Linear)]
-    for layer in layers:
-        nn.init.orthogonal_(layer.weight, gain=0.01 if layer is layers[-1] else math.sqrt(2))
-        nn.init.zeros_(layer.bias)
+    """Every network starts orthogonal, with a small last layer, so its first outputs are near 0."""
+    for layer in net:
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight, gain=0.01 if layer is net[-1] else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
     return net
 
 
-def actor_network(args: Args, obs_dim: int, action_dim: int) -> nn.Sequential:
-    """π(s), a deterministic action in [-1, 1]."""
-    net = nn.Sequential()
-    inputs = obs_dim
-    for _ in range(args.actor_layers):
-        net.extend([nn.Linear(inputs, args.hidden_dim), nn.ReLU(inplace=True)])
-        inputs = args.hidden_dim
-    return orthogonal(net.extend([speed.LastLinear(inputs, action_dim), nn.Tanh()]))
+class Actor(nn.Sequential):
+    """π(s), a deterministic action with a tanh."""
+
+    def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
+        super().__init__()
+        inputs = obs_dim
+        for _ in range(args.actor_layers):
+            self.extend([nn.Linear(inputs, args.hidden_dim), nn.ReLU(inplace=True)])
+            inputs = args.hidden_dim
+        self.append(speed.LastLinear(inputs, action_dim))
+        orthogonal(self)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return super().forward(obs).tanh()
 
 
 def critic_network(args: Args, inputs: int) -> nn.Sequential:
@@ -213,7 +228,7 @@ class Agent(nn.Module):
         obs_dim = transitions.obs.shape[1]
         action_dim = transitions.action.shape[1]
         self.normalize = Normalizer(args, transitions.obs)
-        self.actor = actor_network(args, obs_dim, action_dim)
+        self.actor = Actor(args, obs_dim, action_dim)
         self.critic = TwinCritic(args, obs_dim, action_dim)
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
         self.value = critic_network(args, obs_dim)
@@ -233,7 +248,6 @@ class Agent(nn.Module):
         obs = self.normalize(batch.obs)
         next_obs = self.normalize(batch.next_obs)
         action = batch.action
-        policy_action = self.actor(obs)
 
         # V: an upper expectile of Q over the data's actions
         q = self.critic_target.min(obs, action)
@@ -243,10 +257,12 @@ class Agent(nn.Module):
         value_grad = speed.descend(self.value_optimizer, value_loss, args.max_grad_norm)
 
         # Q: bootstraps from V, and may not put the policy's action far above V
-        next_value = self.value(next_obs).detach().squeeze(-1)
+        with torch.no_grad():  # from after the V step
+            next_value = self.value(next_obs).squeeze(-1)
         target = batch.reward + args.discount * (1 - batch.terminal) * next_value
         q1, q2 = self.critic(obs, action)
         critic_loss = F.mse_loss(q1, target) + F.mse_loss(q2, target)
+        policy_action = self.actor(obs)
         if args.conservative_coef:
             ceiling = self.value(obs).detach().squeeze(-1) + args.margin * q.abs().mean()
             policy_q1, policy_q2 = self.critic(obs, policy_action.detach())
@@ -255,11 +271,11 @@ class Agent(nn.Module):
         critic_grad = speed.descend(self.critic_optimizer, critic_loss, args.max_grad_norm)
         polyak(self.critic_target, self.critic, args.polyak)
 
-        # π: imitates the data, the more so where the action was better than V, and later follows Q
+        # π: imitates the data, the more so where the action was better than V
         weight = (args.beta * advantage.detach()).exp().clamp(max=args.max_weight)
         actor_loss = (weight * (policy_action - action).square().sum(-1)).mean()
         actor_loss = actor_loss + args.bc_coef * F.mse_loss(policy_action, action)
-        if follow_q and args.q_coef:
+        if follow_q and args.q_coef:  # TD3+BC's step up Q
             policy_q = self.critic.q1(torch.cat([obs, policy_action], -1))
             q_scale = policy_q.detach().abs().mean()
             actor_loss = actor_loss - args.q_coef * args.alpha * policy_q.mean() / q_scale
