@@ -35,6 +35,7 @@ COMPARED = {
     "eval/score": "Score",
 }
 OUR_TIME = re.compile(r"ours +([\d.]+) ms a step, peak +(\d+) MB")
+COMMIT = re.compile(r"[0-9a-f]{7,40}")
 RATIO = re.compile(r"(\S+) +[\d.]+ ms a step.*ours is ([\d.]+)× as fast (\(.+\))")
 
 
@@ -113,6 +114,8 @@ def headline(*folders: str) -> list[dict[str, str]]:
         section, method, task = cell = cells[env, script]
         runs = section.cells[method, task]
         name, theirs = corls(*cell)
+        if (precision := runs[0].args.get("precision", "float32")) != "float32":
+            name += f" ({precision})"
         row = {"Dataset": env, "Method": name, "Updates": f"{runs[0].args['steps']:,}"}
         rows.append(row | {"Seeds": str(len(runs)), "Score": ours(*cell), "CORL's": theirs})
     return rows
@@ -182,11 +185,15 @@ def versus(*folders: str) -> list[dict[str, str]]:
 
 
 def speed(file: str) -> list[dict[str, str]]:
-    """The output has a line on the hardware, and then a paragraph for each workload."""
+    """The output has a line on the hardware, and then a paragraph for each workload.
+
+    Ratios against this project's own earlier commits are history, and stay out of the table.
+    """
     rows = []
     for paragraph in (RESULTS / file).read_text("utf-8").split("\n\n")[1:]:
         [(milliseconds, memory)] = OUR_TIME.findall(paragraph)
-        ratios = [f"`{who}` {ratio} {ends}" for who, ratio, ends in RATIO.findall(paragraph)]
+        rivals = [found for found in RATIO.findall(paragraph) if not COMMIT.fullmatch(found[0])]
+        ratios = [f"`{who}` {ratio} {ends}" for who, ratio, ends in rivals]
         row = {
             "Workload": f"`{paragraph.split(':')[0]}`",
             "Milliseconds a step": f"{float(milliseconds):.2f}",

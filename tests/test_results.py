@@ -29,8 +29,11 @@ def test_two_swapped_scores_are_put_back():
     assert wrong != right and TOOL["rewritten"](wrong) == right
 
 
-def test_no_timing_is_left_out():
+def test_only_the_timings_of_earlier_commits_are_left_out():
     printed = (ROOT / "results/speed.txt").read_text("utf-8")
     rows = TOOL["speed"]("speed.txt")
     ratios = [ratio for row in rows for ratio in row["Our speed over that of"].split(", ")]
-    assert len(rows) + len(ratios) == printed.count("ms a step")
+    timed = [line.split()[0] for line in printed.splitlines() if "ms a step" in line]
+    rivals = [who for who in timed if who not in ("ours", "31e3672", "24db3d4")]
+    assert len(rows) == timed.count("ours")
+    assert [ratio.split("`")[1] for ratio in ratios if ratio] == rivals
