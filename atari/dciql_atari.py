@@ -16,7 +16,7 @@ import copy
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -24,13 +24,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onefile_rl import runs, speed
+from onefile_rl import runs, speed, tasks
 from onefile_rl.data import atari as atari_data
 from onefile_rl.runs import Count, Episodes, Fraction, Positive, Weight  # their ranges are checked
-from onefile_rl.tasks import atari
 
 Metrics = dict[str, Tensor]
-make_env = atari.make_env
 
 
 @dataclass
@@ -58,8 +56,8 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     hidden_dim: Count = 512  # units in the encoder's last layer
     batch_size: Count = 256  # transitions in an update
     final_eval_episodes: Episodes = 10  # games behind the final score
-    eval_epsilon: Fraction = 0.001  # share of random actions in evaluation
-    eval_max_frames: Annotated[int, "[40, 2147483647]"] = 108_000  # a game is cut after this many
+    eval_epsilon: Annotated[Fraction, "scoring"] = 0.001  # share of random actions in evaluation
+    eval_max_frames: Annotated[int, "[40, 2147483647]", "scoring"] = 108_000  # a game's limit
 
 
 class Batch(NamedTuple):
@@ -213,7 +211,13 @@ class Agent(nn.Module):
         }
 
 
-def play_episode(policy: atari.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
+def make_env(
+    name: str, dataset: str | None = None, max_frames: int = 108_000, **options: Any
+) -> gym.Env:
+    return tasks.make_env(name, dataset, max_frames=max_frames, **options)
+
+
+def play_episode(policy: tasks.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
     """A whole game, with all its lives and unclipped rewards."""
     runs.seed_everything(seed)  # so that a policy that samples repeats too
     rng = np.random.default_rng([seed, 1])
@@ -227,10 +231,10 @@ def play_episode(policy: atari.Policy, env: gym.Env, args: Args, seed: int) -> r
         obs, reward, terminated, truncated, _ = env.step(action)
         total += float(reward)
         if terminated or truncated:
-            return {"return": total, "score": atari.normalized_score(env, total)}
+            return {"return": total, "score": tasks.normalized_score(env, total)}
 
 
-def evaluate(policy: atari.Policy, args: Args, episodes: int) -> runs.Figures:
+def evaluate(policy: tasks.Policy, args: Args, episodes: int) -> runs.Figures:
     """The means over episodes. Each has its own seed, so any number of processes gives the same."""
 
     def play(seeds: list[int]) -> list[runs.Figures]:
@@ -242,12 +246,12 @@ def evaluate(policy: atari.Policy, args: Args, episodes: int) -> runs.Figures:
     return runs.summarize(runs.in_parallel(play, seeds, args))
 
 
-def load_policy(run_dir: str | Path) -> atari.Policy:
+def load_policy(run_dir: str | Path) -> tasks.Policy:
     """The saved policy, on the CPU. It needs no data."""
     args, spaces = runs.load_settings(run_dir, Args)
     agent = Agent(args, spaces["actions"])
     runs.load_checkpoint(run_dir, agent)
-    return atari.Policy(agent.eval())
+    return tasks.Policy(agent.eval(), spaces)
 
 
 def train(args: Args) -> None:
@@ -264,7 +268,7 @@ def train(args: Args) -> None:
         return agent.update(buffer.sample(args.batch_size))
 
     def score(episodes: int) -> runs.Figures:
-        return evaluate(atari.Policy(runs.cpu_copy(agent)), args, episodes)
+        return evaluate(tasks.Policy(runs.cpu_copy(agent), dataset.spaces), args, episodes)
 
     if not buffer.on_device:
         runs.say("the frames do not fit on the GPU: they stay in host memory, with no CUDA graph")

@@ -47,14 +47,14 @@ def loading(env: str, path: str) -> None:
 def profile(path: str, steps: str, *flags: str) -> None:
     """The CPU time of each operator in an eager step. It is the difference between a run and one
     twice as long, which leaves out the start and the final evaluation."""
-    from onefile_rl import runs
+    from onefile_rl.runs.flags import parse
 
     script = load_script(path)
 
     def milliseconds(length: int, run_dir: str) -> Counter[str]:
         words = [*flags, "--steps", str(length), "--run-dir", run_dir, "--no-compile"]
         with torch.profiler.profile() as profiler:
-            script.train(runs.parse(script.Args, [*words, "--final-eval-episodes", "1"]))
+            script.train(parse(script.Args, [*words, "--final-eval-episodes", "1"]))
         return Counter({op.key: op.self_cpu_time_total / 1e3 for op in profiler.key_averages()})
 
     short = milliseconds(int(steps), "short")

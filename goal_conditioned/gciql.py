@@ -13,6 +13,7 @@ Parent: gcbc.py, which has the last term alone.
 """
 
 import copy
+import functools
 import math
 import sys
 from dataclasses import dataclass
@@ -25,14 +26,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onefile_rl import data, runs, speed
-from onefile_rl.files import Json
+from onefile_rl import data, runs, speed, tasks
 from onefile_rl.runs import Count, Fraction, Positive, Weight  # their ranges are checked
-from onefile_rl.tasks import reaching
 
 Metrics = dict[str, Tensor]
-make_env = reaching.make_env
-GOALS = reaching.GOALS  # five, which an evaluation takes in turn
+make_env = functools.partial(tasks.make_env, goals="observation")
+GOALS = 5  # which an evaluation takes in turn, as in OGBench
 
 
 @dataclass
@@ -204,7 +203,7 @@ def polyak(target: nn.Module, source: nn.Module, rate: float) -> None:
 class Agent(nn.Module):
     """Whatever you add here is checkpointed."""
 
-    def __init__(self, args: Args, spaces: Json) -> None:
+    def __init__(self, args: Args, spaces: tasks.Spaces) -> None:
         super().__init__()
         self.args = args
         obs_dim = spaces["obs_dim"]
@@ -264,14 +263,21 @@ class Agent(nn.Module):
         }
 
 
-def play_episode(policy: reaching.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
+def distance(obs: np.ndarray, goal: np.ndarray, spread: np.ndarray) -> float:
+    """The root mean square over the columns, each in units of its spread in the data."""
+    unit = np.where(spread > 1e-6, spread, np.inf)
+    return float(np.sqrt(np.square((obs.ravel() - goal.ravel()) / unit).mean()))
+
+
+def play_episode(policy: tasks.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
     """The seed picks one of five goals. A task that sets no goal is given one from the data. It
     cannot tell success then, so the return is minus the nearest that the episode came."""
     runs.seed_everything(seed)  # so that a policy that samples repeats too
     number = seed % GOALS + 1
     obs, start = env.reset(seed=seed, options={"task_id": number})
-    goal = start.get("goal", policy.data_goals[number - 1])
+    goal = start.get("goal", np.array(policy.spaces["goals"][number - 1]))
     policy.reset()  # calls the agent's `reset`, where one that keeps a history clears it
+    spread = np.array(policy.spaces["obs_std"])
     total = 0.0
     nearest = math.inf
     over = False
@@ -279,7 +285,7 @@ def play_episode(policy: reaching.Policy, env: gym.Env, args: Args, seed: int) -
         action = policy(np.array([{"observation": obs, "desired_goal": goal}]))[0]
         obs, reward, terminated, truncated, info = env.step(action)
         total += float(reward)
-        nearest = min(nearest, policy.distance(obs, goal))
+        nearest = min(nearest, distance(obs, goal, spread))
         over = terminated or truncated
     if "goal" not in start:
         return {"return": -nearest}
@@ -288,7 +294,7 @@ def play_episode(policy: reaching.Policy, env: gym.Env, args: Args, seed: int) -
     return figures | {f"goal{number}_success": success}
 
 
-def evaluate(policy: reaching.Policy, args: Args, episodes: int) -> runs.Figures:
+def evaluate(policy: tasks.Policy, args: Args, episodes: int) -> runs.Figures:
     """The means over episodes. Each has its own seed, so any number of processes gives the same."""
 
     def play(seeds: list[int]) -> list[runs.Figures]:
@@ -301,16 +307,16 @@ def evaluate(policy: reaching.Policy, args: Args, episodes: int) -> runs.Figures
     return runs.summarize(runs.in_parallel(play, in_turn, args))
 
 
-def load_policy(run_dir: str | Path) -> reaching.Policy:
+def load_policy(run_dir: str | Path) -> tasks.Policy:
     """The saved policy, on the CPU: `policy({"observation": obs, "desired_goal": goal})`."""
     args, spaces = runs.load_settings(run_dir, Args)
     agent = Agent(args, spaces)
     runs.load_checkpoint(run_dir, agent)
-    return reaching.Policy(agent.eval(), spaces)
+    return tasks.Policy(agent.eval(), spaces)
 
 
 def train(args: Args) -> None:
-    args = runs.apply_preset(args, PRESETS, reaching.preset_names(args.env))
+    args = runs.apply_preset(args, PRESETS, tasks.preset_names(args.env))
     args, device = runs.set_up(args)
     if args.value_current_goals + args.value_random_goals > 1:
         raise runs.UserError("--value-current-goals and --value-random-goals add up to more than 1")
@@ -323,7 +329,7 @@ def train(args: Args) -> None:
         return agent.update(buffer.sample(args.batch_size))
 
     def score(episodes: int) -> runs.Figures:
-        return evaluate(reaching.Policy(runs.cpu_copy(agent), dataset.spaces), args, episodes)
+        return evaluate(tasks.Policy(runs.cpu_copy(agent), dataset.spaces), args, episodes)
 
     update = speed.accelerate(sample_and_update, agent, args, updates=args.steps)
     with runs.Run(args, agent, dataset.spaces, dataset.source, buffer=buffer) as run:

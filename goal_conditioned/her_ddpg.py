@@ -12,6 +12,7 @@ The run ends by writing actor.pt, for her_actor.py.
 """
 
 import copy
+import functools
 import io
 import math
 import sys
@@ -25,13 +26,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onefile_rl import files, runs, speed
+from onefile_rl import runs, speed, tasks
 from onefile_rl.runs import Count, Episodes, Fraction, Positive, Weight  # their ranges are checked
-from onefile_rl.tasks import goals
+from onefile_rl.tasks import hindsight
 
 Metrics = dict[str, Tensor]
 Steps = dict[str, np.ndarray]  # the fields of Batch, and the goal `achieved` after each step
-make_env = goals.make_env
+make_env = functools.partial(tasks.make_env, goals="dict")
 
 
 @dataclass
@@ -104,7 +105,7 @@ class Replay(nn.Module):
         return self.columns[name].numpy().take(numbers % len(self.episode), axis=0)
 
     def sample(
-        self, size: int, args: Args, task: goals.GoalTask, rng: np.random.Generator
+        self, size: int, args: Args, task: hindsight.GoalTask, rng: np.random.Generator
     ) -> Batch:
         oldest = max(0, int(self.count) - len(self.episode))
         numbers = rng.integers(oldest, int(self.count), size)
@@ -120,7 +121,7 @@ class Replay(nn.Module):
         return Batch(*[torch.from_numpy(steps[name]) for name in Batch._fields])
 
 
-def relabel(steps: Steps, rows: np.ndarray, goal: np.ndarray, task: goals.GoalTask) -> None:
+def relabel(steps: Steps, rows: np.ndarray, goal: np.ndarray, task: hindsight.GoalTask) -> None:
     """Give these rows new goals, with the rewards and endings that those would have had."""
     achieved = steps["achieved"][rows]
     terminal = task.recompute("compute_terminated", achieved, goal)
@@ -185,7 +186,7 @@ def polyak(target: nn.Module, source: nn.Module, rate: float) -> None:
 class Agent(nn.Module):
     """Whatever you add here is checkpointed."""
 
-    def __init__(self, args: Args, spaces: files.Json) -> None:
+    def __init__(self, args: Args, spaces: tasks.Spaces) -> None:
         super().__init__()
         self.args = args
         obs_dim = spaces["obs_dim"]
@@ -263,10 +264,15 @@ class Agent(nn.Module):
 
 
 def explore(
-    policy: goals.Policy, task: gym.Env, args: Args, rng: np.random.Generator, max_steps: int
+    policy: tasks.Policy,
+    collector: tasks.Collector,
+    args: Args,
+    rng: np.random.Generator,
+    max_steps: int,
 ) -> Steps:
     """A whole episode with noisy actions, so that none is in progress at a checkpoint."""
-    obs, _ = task.reset(seed=int(rng.integers(2**32)))
+    collector.begin(0, seed=int(rng.integers(2**32)))
+    (obs,) = collector.observe()
     policy.reset()
     steps = []
     for _ in range(max_steps):
@@ -275,25 +281,26 @@ def explore(
             action = rng.uniform(-1, 1, action.shape)
         else:
             action = (action + rng.normal(0, args.noise, action.shape)).clip(-1, 1)
-        next_obs, reward, terminated, truncated, _ = task.step(policy.to_task(action)[0])
+        step = collector.step(policy.to_task(action))
+        (next_obs,) = step.next_obs
         steps.append(
             {
                 "obs": obs["observation"].ravel(),
                 "goal": obs["desired_goal"].ravel(),
                 "action": action,
-                "reward": reward,
+                "reward": step.reward[0],
                 "next_obs": next_obs["observation"].ravel(),
-                "terminal": terminated,
+                "terminal": step.terminated[0],
                 "achieved": next_obs["achieved_goal"].ravel(),
             }
         )
-        if terminated or truncated:
+        if step.ended[0]:
             break
         obs = next_obs
-    return {name: np.array([step[name] for step in steps], np.float32) for name in steps[0]}
+    return {name: np.array([row[name] for row in steps], np.float32) for name in steps[0]}
 
 
-def play_episode(policy: goals.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
+def play_episode(policy: tasks.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
     runs.seed_everything(seed)  # so that a policy that samples repeats too
     obs, _ = env.reset(seed=seed)
     policy.reset()  # calls the agent's `reset`, where one that keeps a history clears it
@@ -305,7 +312,7 @@ def play_episode(policy: goals.Policy, env: gym.Env, args: Args, seed: int) -> r
             return {"return": total, "success_rate": info["success"]}
 
 
-def evaluate(policy: goals.Policy, args: Args, episodes: int) -> runs.Figures:
+def evaluate(policy: tasks.Policy, args: Args, episodes: int) -> runs.Figures:
     """The means over episodes. Each has its own seed, so any number of processes gives the same."""
 
     def play(seeds: list[int]) -> list[runs.Figures]:
@@ -317,22 +324,22 @@ def evaluate(policy: goals.Policy, args: Args, episodes: int) -> runs.Figures:
     return runs.summarize(runs.in_parallel(play, seeds, args))
 
 
-def load_policy(run_dir: str | Path) -> goals.Policy:
+def load_policy(run_dir: str | Path) -> tasks.Policy:
     """The saved policy, on the CPU, with the statistics that it was trained with."""
     args, spaces = runs.load_settings(run_dir, Args)
     agent = Agent(replace(args, buffer_size=1), spaces)  # loading gives the replay its real size
     runs.load_checkpoint(run_dir, agent)
-    return goals.Policy(runs.cpu_copy(agent, leave=("replay",)), spaces)
+    return tasks.Policy(runs.cpu_copy(agent, leave=("replay",)), spaces)
 
 
 def export(actor: Actor, args: Args, path: Path) -> None:
     """HiDe's format, in which the clips are 200 and 5 unless the file says otherwise."""
-    saved: files.Json = {"infer_net": {name: x.cpu() for name, x in actor.state_dict().items()}}
+    saved: dict = {"infer_net": {name: x.cpu() for name, x in actor.state_dict().items()}}
     if (args.clip_raw, args.clip_normalized) != (200, 5):
         saved |= {"clip_raw": args.clip_raw, "clip_normalized": args.clip_normalized}
     content = io.BytesIO()
     torch.save(saved, content)
-    files.write(path, content.getvalue())
+    runs.write(path, content.getvalue())
 
 
 def inherit_sums(agent: Agent, run_dir: str) -> None:
@@ -344,38 +351,35 @@ def inherit_sums(agent: Agent, run_dir: str) -> None:
 
 
 def train(args: Args) -> None:
-    if not goals.is_benchmark(args.env):  # the published treatment of inputs suits robots in metres
+    if not tasks.is_published(args.env):  # the published treatment of inputs suits robots in metres
         args = runs.fill(args, clip_raw=math.inf, ignore_constant=True)
     args, device = runs.set_up(args)
     relabels = args.goal_strategy != "none" and args.relabel_fraction > 0
-    with goals.TrainingTask(args.env, relabels) as task:
-        train_on(task, args, device)
 
+    def make_for_training() -> gym.Env:
+        env = make_env(args.env)
+        return hindsight.Audited(env) if relabels else env
 
-def train_on(task: goals.TrainingTask, args: Args, device: torch.device) -> None:
-    cycle_steps = args.num_envs * task.horizon
+    spaces = tasks.read_spaces(make_for_training)
+    cycle_steps = args.num_envs * hindsight.try_task(make_for_training, spaces)
     if args.steps < cycle_steps:
         raise runs.UserError(f"--steps {args.steps} is less than a cycle of {cycle_steps} steps")
     with device:
-        agent = Agent(args, task.spaces)
-    policy = goals.Policy(agent, task.spaces)
+        agent = Agent(args, spaces)
+    policy = tasks.Policy(agent, spaces)
+    collector = tasks.Collector(make_for_training, spaces, args.seed)
     # Each batch is copied into these tensors, which never move, as a CUDA graph needs
     blank = [agent.replay.read(name, np.zeros(args.batch_size, int)) for name in Batch._fields]
     batch = Batch(*[torch.from_numpy(column).to(device) for column in blank])
 
     def score(episodes: int) -> runs.Figures:
-        frozen = goals.Policy(runs.cpu_copy(agent, leave=("replay",)), task.spaces)
-        if task.only_one:  # its simulator allows no second copy
-            seeds = runs.evaluation_seeds(args.seed, episodes)
-            return runs.summarize([play_episode(frozen, task, args, seed) for seed in seeds])
-        workers = args.eval_workers if task.repeats else 1  # or each might play the same episodes
-        return evaluate(frozen, replace(args, eval_workers=workers), episodes)
+        collector.make_way()  # for a simulator of which there is only one
+        frozen = tasks.Policy(runs.cpu_copy(agent, leave=("replay",)), spaces)
+        return evaluate(frozen, args, episodes)
 
     updates = args.steps // cycle_steps * args.updates_per_cycle
     update = speed.accelerate(lambda: agent.update(batch), agent, args, updates=updates)
-    with runs.Run(args, agent, task.spaces, played=task.played) as run:
-        run.exact = task.repeats
-        task.catch_up()
+    with collector, runs.Run(args, agent, spaces, episodes=collector.progress) as run:
         if args.init and run.step == 0 and "actor" in (args.init_parts or ["actor"]):
             inherit_sums(agent, args.init)
         while run.step + cycle_steps <= args.steps:
@@ -383,11 +387,16 @@ def train_on(task: goals.TrainingTask, args: Args, device: torch.device) -> None
                 run.evaluate(lambda: score(args.eval_episodes))
             rng = np.random.default_rng([args.seed, run.step])  # a resumed run draws the same
             max_steps = (args.steps - run.step) // args.num_envs  # for a task with no time limit
-            episodes = [explore(policy, task, args, rng, max_steps) for _ in range(args.num_envs)]
+            episodes = [
+                explore(policy, collector, args, rng, max_steps) for _ in range(args.num_envs)
+            ]
             for episode in episodes:
                 agent.remember(episode)
+            for step, figures in collector.pop_finished():
+                run.log("episode", figures, step)
 
-            samples = agent.replay.sample(args.updates_per_cycle * args.batch_size, args, task, rng)
+            size = args.updates_per_cycle * args.batch_size
+            samples = agent.replay.sample(size, args, collector.env, rng)
             columns = [column.to(device).split(args.batch_size) for column in samples]
             for rows in zip(*columns, strict=True):
                 torch._foreach_copy_(list(batch), list(rows))

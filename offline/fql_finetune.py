@@ -14,11 +14,8 @@ rows. On six tasks the authors fine-tune with another α than they use offline, 
     python offline/fql_finetune.py --env cube-double-play-singletask-v0 --seed 0
 """
 
-import contextlib
 import copy
-import functools
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -29,9 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onefile_rl import data, runs, speed, tasks
-from onefile_rl.files import Json
-from onefile_rl.runs import Count, Fraction, Positive, Weight, pretrained
-from onefile_rl.tasks import replaying
+from onefile_rl.runs import Count, Fraction, Positive, Weight  # their ranges are checked
 
 Metrics = dict[str, Tensor]
 make_env = tasks.make_env
@@ -319,7 +314,7 @@ class Replay:
         self.new: dict[str, Tensor] = {}  # a column for each field of Batch
         self.size = torch.tensor(0, device=self.device)  # a tensor, so growing never recompiles
         self.end = 0  # the place after the newest row
-        self.progress = replaying.Progress()  # of the task, checkpointed with the rows
+        self.at_switch: runs.Figures = {}  # the evaluation before the first new row
         row_bytes = sum(column[0].nbytes for column in buffer.transitions)
         runs.check_memory(3 * capacity * row_bytes, "lower --buffer-size")  # saving copies it
 
@@ -353,87 +348,31 @@ class Replay:
         return Batch(*columns)
 
 
-class Collector:
-    """Plays the task a step at a time, and stores each step as a new row."""
-
-    def __init__(self, agent: Agent, replay: Replay, dataset: data.Dataset, args: Args) -> None:
-        self.policy = tasks.Policy(agent, dataset.spaces)
-        self.replay = replay
-        self.args = args
-        make = functools.partial(make_env, args.env, args.dataset)
-        self.task = replaying.Task(make, args.seed, replay.progress)
-
-    def step(self, explore: Callable[[Tensor], Tensor], run: runs.Run) -> None:
-        args, replay, progress = self.args, self.replay, self.replay.progress
-        obs = torch.tensor(self.task.observe(), dtype=torch.float32, device=replay.device).ravel()
-        run.exact = self.task.repeats
-        if not progress.actions:
-            self.policy.reset()
-        with torch.no_grad():
-            action = explore(obs[None])[0]
-        task_action = self.policy.to_task(action.cpu().numpy())[0]
-        next_obs, reward, terminated, truncated, info = self.task.step(task_action)
-
-        # The row is what the dataset would hold. Some benchmarks store another reward or terminal
-        # than they return, and a time limit is no terminal.
-        reward = float(info.get("dataset_reward", reward))
-        replay.add(
-            obs=obs,
-            action=action,
-            reward=training_reward(torch.tensor(reward), args),
-            next_obs=torch.tensor(next_obs, dtype=torch.float32).ravel(),
-            terminal=float(info.get("dataset_terminal", terminated)),
-        )
-        if terminated or truncated:
-            run.log("episode", info["episode"] | {"success": info["success"]}, run.step + 1)
-            if info["success"] is None:
-                progress.unjudged += 1
-            else:
-                progress.judged += 1
-                progress.failed += not info["success"]
+@torch.no_grad()
+def take_step(policy: tasks.Policy, collector: tasks.Collector, replay: Replay) -> None:
+    """Play an action drawn from the actor, and store the row that the dataset would hold."""
+    args = policy.agent.args
+    obs = torch.from_numpy(policy.from_task(collector.observe(), learning=True)).to(replay.device)
+    if collector.lengths[0] == 0:
+        policy.reset()
+    action = policy.agent.explore(obs)
+    step = collector.step(policy.to_task(action.cpu().numpy()))
+    replay.add(
+        obs=obs[0],
+        action=action[0],
+        reward=training_reward(torch.tensor(float(step.dataset_reward[0])), args),
+        next_obs=torch.from_numpy(policy.from_task(step.next_obs[0], learning=True))[0],
+        terminal=float(step.dataset_terminal[0]),  # a time limit is no terminal
+    )
 
 
-def regret(progress: replaying.Progress, final: runs.Figures) -> float | None:
+def regret(collector: tasks.Collector, final: runs.Figures) -> float | None:
     """The share of online episodes that failed. If the task ever flags success, in training or in
     the final evaluation, an episode that ends without the flag has failed."""
-    finished = progress.judged + progress.unjudged
-    if not finished or (not progress.judged and final["success_rate"] is None):
+    won, finished = collector.progress.won, collector.progress.finished
+    if not finished or (won is None and final["success_rate"] is None):
         return None
-    return (progress.failed + progress.unjudged) / finished
-
-
-def with_online_figures(
-    final: runs.Figures, progress: replaying.Progress, args: Args
-) -> runs.Figures:
-    """The final evaluation, and what result.json holds beside it."""
-    at_switch = final if args.offline_steps == args.steps else progress.at_switch
-    return final | {
-        "offline_steps": args.offline_steps,
-        "offline_score": at_switch.get("score"),
-        "offline_return_mean": at_switch.get("return_mean"),
-        "offline_success_rate": at_switch.get("success_rate"),
-        "regret": regret(progress, final),
-        "pretrained": args.pretrained and str(Path(args.pretrained).expanduser().absolute()),
-    }
-
-
-def place_switch(args: Args, dataset: data.Dataset) -> int:
-    """The length of the offline part."""
-    steps = args.steps // 2 if args.offline_steps is None else args.offline_steps
-    if args.pretrained:
-        steps = pretrained.check(args, dataset.source, ONLINE_FLAGS)
-    if steps > args.steps:
-        raise runs.UserError(f"--steps counts both parts; give at least the {steps} offline steps")
-    runs.say(f"steps: {steps:,} offline, then {args.steps - steps:,} online")
-    return steps
-
-
-def as_policy(agent: Agent, spaces: Json, step: int) -> tasks.Policy:
-    """A sensor that never moved in the data is held to the data's range, as it is offline, until
-    the switch. After that the agent learns from it, and so must see it."""
-    if step > (agent.args.offline_steps or 0):
-        spaces = {key: value for key, value in spaces.items() if key != "still"}
-    return tasks.Policy(agent, spaces)
+    return 1 - (won or 0) / finished
 
 
 # ---- Evaluation and training ----
@@ -470,15 +409,14 @@ def load_policy(run_dir: str | Path) -> tasks.Policy:
     args, spaces = runs.load_settings(run_dir, Args)
     agent = Agent(args, runs.blank_batch(run_dir, Batch))
     runs.load_checkpoint(run_dir, agent)
-    step = runs.read_checkpoint(Path(run_dir).expanduser())["step"]
-    return as_policy(agent.eval(), spaces, step)
+    return tasks.Policy(agent.eval(), spaces)
 
 
 def train(args: Args) -> None:
     args = runs.apply_preset(args, PRESETS, tasks.preset_names(args.env))
     args, device = runs.set_up(args)
     dataset = data.load(args.env, args.dataset)
-    offline_steps = place_switch(args, dataset)
+    offline_steps = runs.place_switch(args, dataset.source, ONLINE_FLAGS)
     online_steps = args.steps - offline_steps
     args = runs.fill(args, offline_steps=offline_steps)
     buffer = Buffer(dataset, args, device)
@@ -487,7 +425,8 @@ def train(args: Args) -> None:
         agent = Agent(args, buffer.transitions)
     if args.pretrained:
         runs.load_pretrained(args.pretrained, agent)
-    collector = Collector(agent, replay, dataset, args)
+    policy = tasks.Policy(agent, dataset.spaces)
+    collector = tasks.Collector(lambda: make_env(args.env, args.dataset), dataset.spaces, args.seed)
 
     def sample_and_update() -> Metrics:
         return agent.update(buffer.sample(args.batch_size))
@@ -496,13 +435,17 @@ def train(args: Args) -> None:
         return agent.update(replay.sample(args.batch_size, args.dataset_share))
 
     def score(episodes: int) -> runs.Figures:
-        collector.task.make_way()
-        return evaluate(as_policy(runs.cpu_copy(agent), dataset.spaces, run.step), args, episodes)
+        collector.make_way()  # for a simulator of which there is only one
+        return evaluate(tasks.Policy(runs.cpu_copy(agent), dataset.spaces), args, episodes)
+
+    def final_score() -> runs.Figures:
+        final = runs.with_offline_figures(score(args.final_eval_episodes), replay.at_switch, args)
+        return final | {"regret": regret(collector, final)}
 
     update = speed.accelerate(sample_and_update, agent, args, updates=offline_steps)
     update_online = speed.accelerate(mix_and_update, agent, args, updates=online_steps)
-    run = runs.Run(args, agent, dataset.spaces, dataset.source, buffer=replay)
-    with run, contextlib.closing(collector.task):
+    buffers = dict(buffer=replay, episodes=collector.progress)
+    with collector, runs.Run(args, agent, dataset.spaces, dataset.source, **buffers) as run:
         if args.pretrained and run.step == 0:
             run.advance({}, offline_steps)
         while run.step < offline_steps:  # a resumed run starts where it stopped
@@ -511,16 +454,17 @@ def train(args: Args) -> None:
             run.advance(update())  # counts the step, and logs or checkpoints when that is due
 
         if 0 < offline_steps == run.step < args.steps:  # the switch
-            replay.progress.at_switch = run.evaluate(lambda: score(args.final_eval_episodes))
-            torch.manual_seed(replaying.episode_seed(args.seed, 0))  # whichever run came before
+            replay.at_switch = run.evaluate(lambda: score(args.final_eval_episodes))
+            torch.manual_seed(tasks.episode_seed(args.seed, 0))  # whichever run came before
 
         while run.step < args.steps:
             if run.step > offline_steps and run.evaluation_due():
                 run.evaluate(lambda: score(args.eval_episodes))
-            collector.step(agent.explore, run)
+            take_step(policy, collector, replay)
+            for step, episode in collector.pop_finished():
+                run.log("episode", episode, offline_steps + step)
             run.advance(update_online())
-        progress = replay.progress
-        run.finish(lambda: with_online_figures(score(args.final_eval_episodes), progress, args))
+        run.finish(final_score)
 
 
 if __name__ == "__main__":

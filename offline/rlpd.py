@@ -12,9 +12,7 @@ policy:
     python offline/rlpd.py --env antmaze-umaze-v2 --seed 0
 """
 
-import contextlib
 import copy
-import functools
 import math
 import sys
 from collections.abc import Callable
@@ -29,9 +27,9 @@ from torch import Tensor, nn
 
 from onefile_rl import data, runs, speed, tasks
 from onefile_rl.runs import Count, Fraction, Positive  # their ranges are checked
-from onefile_rl.tasks import replaying
 
 Metrics = dict[str, Tensor]
+Acting = Callable[[Tensor], Tensor]
 make_env = tasks.make_env
 
 
@@ -267,7 +265,6 @@ class Replay:
         self.new: dict[str, Tensor] = {}  # a column for each field of Batch
         self.size = torch.tensor(0, device=self.device)  # a tensor, so growing never recompiles
         self.end = 0  # the place after the newest row
-        self.progress = replaying.Progress()  # of the task, checkpointed with the rows
         row_bytes = sum(column[0].nbytes for column in buffer.transitions)
         runs.check_memory(3 * capacity * row_bytes, "lower --buffer-size")  # saving copies it
 
@@ -297,65 +294,33 @@ class Replay:
         return Batch(*columns)
 
 
-class Collector:
-    """Plays the task a step at a time, and stores each step as a new row."""
-
-    def __init__(self, agent: Agent, replay: Replay, dataset: data.Dataset, args: Args) -> None:
-        self.policy = tasks.Policy(agent, dataset.spaces)
-        self.replay = replay
-        self.args = args
-        make = functools.partial(make_env, args.env, args.dataset)
-        self.task = replaying.Task(make, args.seed, replay.progress)
-
-    def step(self, explore: Callable[[Tensor], Tensor], run: runs.Run) -> None:
-        args, replay, progress = self.args, self.replay, self.replay.progress
-        obs = torch.tensor(self.task.observe(), dtype=torch.float32, device=replay.device).ravel()
-        run.exact = self.task.repeats
-        if not progress.actions:
-            self.policy.reset()
-        with torch.no_grad():
-            action = explore(obs[None])[0]
-        task_action = self.policy.to_task(action.cpu().numpy())[0]
-        next_obs, reward, terminated, truncated, info = self.task.step(task_action)
-
-        # The row is what the dataset would hold. Some benchmarks store another reward or terminal
-        # than they return, and a time limit is no terminal.
-        reward = float(info.get("dataset_reward", reward))
-        replay.add(
-            obs=obs,
-            action=action,
-            reward=reward * args.reward_scale + args.reward_shift,
-            next_obs=torch.tensor(next_obs, dtype=torch.float32).ravel(),
-            terminal=float(info.get("dataset_terminal", terminated)),
-        )
-        if terminated or truncated:
-            run.log("episode", info["episode"] | {"success": info["success"]}, run.step + 1)
-            if info["success"] is None:
-                progress.unjudged += 1
-            else:
-                progress.judged += 1
-                progress.failed += not info["success"]
+@torch.no_grad()
+def take_step(
+    policy: tasks.Policy, collector: tasks.Collector, replay: Replay, explore: Acting
+) -> None:
+    """Play an action, and store the row that the dataset would hold."""
+    args = policy.agent.args
+    obs = torch.from_numpy(policy.from_task(collector.observe(), learning=True)).to(replay.device)
+    if collector.lengths[0] == 0:
+        policy.reset()
+    action = explore(obs)
+    step = collector.step(policy.to_task(action.cpu().numpy()))
+    replay.add(
+        obs=obs[0],
+        action=action[0],
+        reward=step.dataset_reward[0] * args.reward_scale + args.reward_shift,
+        next_obs=torch.from_numpy(policy.from_task(step.next_obs[0], learning=True))[0],
+        terminal=float(step.dataset_terminal[0]),  # a time limit is no terminal
+    )
 
 
-def regret(progress: replaying.Progress, final: runs.Figures) -> float | None:
+def regret(collector: tasks.Collector, final: runs.Figures) -> float | None:
     """The share of online episodes that failed. If the task ever flags success, in training or in
     the final evaluation, an episode that ends without the flag has failed."""
-    finished = progress.judged + progress.unjudged
-    if not finished or (not progress.judged and final["success_rate"] is None):
+    won, finished = collector.progress.won, collector.progress.finished
+    if not finished or (won is None and final["success_rate"] is None):
         return None
-    return (progress.failed + progress.unjudged) / finished
-
-
-def with_online_figures(final: runs.Figures, progress: replaying.Progress) -> runs.Figures:
-    """The final evaluation, and what result.json holds beside it, as in the fine-tuning scripts."""
-    return final | {
-        "offline_steps": 0,
-        "offline_score": None,
-        "offline_return_mean": None,
-        "offline_success_rate": None,
-        "regret": regret(progress, final),
-        "pretrained": None,
-    }
+    return 1 - (won or 0) / finished
 
 
 # ---- Evaluation and training ----
@@ -403,36 +368,45 @@ def train(args: Args) -> None:
     if args.warmup_steps >= args.steps:
         raise runs.UserError(f"--steps must be above --warmup-steps {args.warmup_steps}")
     dataset = data.load(args.env, args.dataset)
-    dataset.spaces.pop("still", None)  # online, a sensor that never moved in the data is seen too
     buffer = Buffer(dataset, args, device)
     replay = Replay(buffer, capacity=min(args.buffer_size, args.steps))
     with device:
         agent = Agent(args, buffer.transitions)
-    collector = Collector(agent, replay, dataset, args)
+    policy = tasks.Policy(agent, dataset.spaces)
+    collector = tasks.Collector(lambda: make_env(args.env, args.dataset), dataset.spaces, args.seed)
+
+    def collect(explore: Acting) -> None:
+        take_step(policy, collector, replay, explore)
+        for step, episode in collector.pop_finished():
+            run.log("episode", episode, step)
 
     def mix_and_update(actor_steps: bool) -> Metrics:
         return agent.update(replay.sample(args.batch_size, args.dataset_share), actor_steps)
 
     def score(episodes: int) -> runs.Figures:
-        collector.task.make_way()
+        collector.make_way()  # for a simulator of which there is only one
         return evaluate(tasks.Policy(runs.cpu_copy(agent), dataset.spaces), args, episodes)
+
+    def final_score() -> runs.Figures:
+        final = runs.with_offline_figures(score(args.final_eval_episodes), {}, args)
+        return final | {"regret": regret(collector, final)}
 
     updates = args.utd * (args.steps - args.warmup_steps)
     update = speed.accelerate(mix_and_update, agent, args, updates=updates)
-    run = runs.Run(args, agent, dataset.spaces, dataset.source, buffer=replay)
-    with run, contextlib.closing(collector.task):
+    buffers = dict(buffer=replay, episodes=collector.progress)
+    with collector, runs.Run(args, agent, dataset.spaces, dataset.source, **buffers) as run:
         while run.step < args.steps:  # a resumed run starts where it stopped
             if run.evaluation_due():
                 run.evaluate(lambda: score(args.eval_episodes))
             if run.step < args.warmup_steps:
-                collector.step(agent.act_uniformly, run)
+                collect(agent.act_uniformly)
                 run.advance({})
             else:
-                collector.step(agent.explore, run)
+                collect(agent.explore)
                 for _ in range(args.utd - 1):
                     update(False)  # the critics alone
                 run.advance(update(True))
-        run.finish(lambda: with_online_figures(score(args.final_eval_episodes), replay.progress))
+        run.finish(final_score)
 
 
 if __name__ == "__main__":

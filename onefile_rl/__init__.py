@@ -1,7 +1,8 @@
-"""What the scripts share, because no researcher would vary it.
+"""What the scripts share, because no researcher would vary it. docs/api.md has its names.
 
-tasks   environments, their scores, and the policy's side of them
-data    downloads and readers
-runs    flags and presets, the run folder, checkpoints, logs and evaluation workers
-speed   the optimiser's step, compiling and CUDA graphs
+data     a task's dataset, checked against the task
+tasks    environments and their scores, the record of a task, the collector and the policy
+readers  from downloads and files to arrays and transitions
+runs     flags and presets, the run folder, checkpoints, logs and evaluation workers
+speed    the optimiser's step, compiling and CUDA graphs
 """

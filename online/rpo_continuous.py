@@ -14,10 +14,10 @@ Source: first written for MLS-Bench. Parent: ppo_continuous.py, which has w = 1 
     python online/rpo_continuous.py --env HalfCheetah-v5 --seed 0
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -27,15 +27,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onefile_rl import runs, speed
-from onefile_rl.files import Json
+from onefile_rl import runs, speed, tasks
 from onefile_rl.runs import Count, Fraction, Positive, Weight  # their ranges are checked
-from onefile_rl.tasks import online
 
 Metrics = dict[str, Tensor]
 Pair = tuple[float, float]
 Acting = Callable[[np.ndarray], np.ndarray]  # from a batch of observations to a row for each
-make_env = online.make_env
+make_env = tasks.make_env
 
 
 @dataclass
@@ -48,7 +46,6 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, logs and evaluat
     kl_factor: Positive = 2.0  # factor by which β rises or falls
     kl_coef_min: Weight = 1e-4  # least β
     kl_coef_max: Weight = 100.0  # greatest β
-    alpha: Weight = 0.01  # α: weight of the entropy bonus
     advantage_clip: Positive = 10.0  # in the weights alone, A is clipped to ± this
     temperature: Positive = 0.2  # T at the start: the lower, the more the best steps dominate
     weight_std_min: Weight = 0.3  # T falls while the weights' standard deviation is below this
@@ -61,7 +58,7 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, logs and evaluat
     clip_vloss: bool = True  # clip the value loss too
     value_clip: Positive = 0.2  # how far V may move before its loss is clipped
     vf_coef: Weight = 0.5  # weight of the value loss
-    ent_coef: Weight = 0.0  # added to α
+    ent_coef: Weight = 0.01  # α: weight of the entropy bonus
     discount: Fraction = 0.99  # γ
     gae_lambda: Fraction = 0.95  # λ
     lr: Positive = 3e-4  # Adam's rate
@@ -173,10 +170,10 @@ def steer(x: Tensor, rise: Tensor, fall: Tensor, factors: Pair, limits: Pair) ->
 class Agent(nn.Module):
     """Whatever you add here is checkpointed."""
 
-    def __init__(self, args: Args, spaces: Json) -> None:
+    def __init__(self, args: Args, spaces: tasks.Spaces) -> None:
         super().__init__()
         self.args = args
-        self.low, self.high = online.action_bounds(spaces)
+        self.low, self.high = tasks.action_bounds(spaces)
         self.middle, self.radius = middle_and_radius(self.low, self.high)
         obs_dim = spaces["obs_dim"]
         action_dim = self.low.size
@@ -206,10 +203,21 @@ class Agent(nn.Module):
         scaled = self.return_stats.apply_to(reward, center=False)
         return scaled if self.args.normalize_reward else reward
 
+    def act_from(self, obs: Tensor) -> Tensor:
+        """What `greedy` does, in PyTorch, so that it can be exported."""
+        if self.args.normalize_obs:
+            _, mean, var = self.obs_stats.moments
+            clip = self.obs_stats.clip
+            obs = ((obs - mean) / (var + 1e-8).sqrt()).clamp(-clip, clip)
+        action = self.actor(obs.float()).reshape(-1, *self.low.shape)
+        if self.args.scale_actions:
+            action = torch.tensor(self.middle) + torch.tensor(self.radius) * action
+        return action.clamp(torch.tensor(self.low), torch.tensor(self.high))
+
     # The next five methods are the action distribution: N(μ(s), σ), with one σ for all states.
     # Acting takes a few rows at a time, so it is done in NumPy.
     def greedy(self) -> Acting:
-        """What online.Policy evaluates: from raw observations to the action for the mean."""
+        """What tasks.Policy evaluates: from raw observations to the action for the mean."""
         mean = speed.in_numpy(self.actor)
         return lambda obs: self.to_task(mean(self.normalize(obs).astype(np.float32)))
 
@@ -253,7 +261,7 @@ class Agent(nn.Module):
         weight, logs = self.weigh(advantage.clamp(-args.advantage_clip, args.advantage_clip))
         policy_loss = (weight * surrogate(advantage, ratio, epsilon)).mean() + self.kl_coef * kl
         value_loss = self.value_loss(batch)
-        loss = policy_loss - (args.alpha + args.ent_coef) * entropy + args.vf_coef * value_loss
+        loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
         grad_norm = self.optimizer.descend(loss, args.max_grad_norm)
         logs |= self.steer_kl_coef(kl)
         return {
@@ -304,7 +312,7 @@ class Agent(nn.Module):
         return 0.5 * error.mean()
 
 
-def play_episode(policy: online.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
+def play_episode(policy: tasks.Policy, env: gym.Env, args: Args, seed: int) -> runs.Figures:
     runs.seed_everything(seed)  # so that a policy that samples repeats too
     obs, _ = env.reset(seed=seed)
     policy.reset()  # calls the agent's `reset`, where one that keeps a history clears it
@@ -313,10 +321,11 @@ def play_episode(policy: online.Policy, env: gym.Env, args: Args, seed: int) -> 
         obs, reward, terminated, truncated, info = env.step(policy(obs[None])[0])
         total += float(reward)
         if terminated or truncated:
-            return {"return": total, "success_rate": info["success"]}  # None if the task has none
+            score = tasks.normalized_score(env, total, info["success"])  # None if the task has none
+            return {"return": total, "score": score, "success_rate": info["success"]}
 
 
-def evaluate(policy: online.Policy, args: Args, episodes: int) -> runs.Figures:
+def evaluate(policy: tasks.Policy, args: Args, episodes: int) -> runs.Figures:
     """The means over episodes. Each has its own seed, so any number of processes gives the same."""
 
     def play(seeds: list[int]) -> list[runs.Figures]:
@@ -328,19 +337,21 @@ def evaluate(policy: online.Policy, args: Args, episodes: int) -> runs.Figures:
     return runs.summarize(runs.in_parallel(play, seeds, args))
 
 
-def load_policy(run_dir: str | Path) -> online.Policy:
+def load_policy(run_dir: str | Path) -> tasks.Policy:
     """The saved policy, on the CPU, with the statistics that it was trained with."""
     args, spaces = runs.load_settings(run_dir, Args)
     agent = Agent(args, spaces)
     runs.load_checkpoint(run_dir, agent)
-    return online.Policy(agent.eval().requires_grad_(False), spaces)
+    return tasks.Policy(agent.eval().requires_grad_(False), spaces)
 
 
 @torch.no_grad()
-def play_rollout(agent: Agent, envs: online.Copies) -> Rollout:
+def play_rollout(agent: Agent, collector: tasks.Collector) -> Rollout:
     """Carry each copy's episodes on with the agent's samples, and keep its statistics up."""
     shape = (agent.args.rollout_steps, agent.args.num_envs)
-    obs = np.zeros((*shape, envs.obs.shape[1]), np.float32)
+    raw = collector.observe()
+    agent.discounted[np.equal(collector.lengths, 0)] = 0  # a resume may have begun new episodes
+    obs = np.zeros((*shape, raw.shape[1]), np.float32)
     last_obs = np.zeros_like(obs)
     reward = np.zeros(shape)
     terminated = np.zeros(shape, bool)
@@ -348,15 +359,16 @@ def play_rollout(agent: Agent, envs: online.Copies) -> Rollout:
     samples = []
     draw = agent.sampler()
     for t in range(agent.args.rollout_steps):
-        agent.obs_stats.add(envs.obs)
-        obs[t] = agent.normalize(envs.obs)
+        agent.obs_stats.add(raw)
+        obs[t] = agent.normalize(raw)
         samples.append(draw(obs[t]))
-        reward[t], terminated[t], endings = envs.step(agent.to_task(samples[t]))
-        for k, last in endings.items():  # envs.obs[k] is already the next episode's first
-            ended[t, k] = True
-            last_obs[t, k] = agent.normalize(last)
+        step = collector.step(agent.to_task(samples[t]))
+        reward[t], terminated[t], ended[t] = step.reward, step.terminated, step.ended
+        if any(step.ended):
+            last_obs[t] = agent.normalize(np.array(step.next_obs))
+        raw = collector.observe()  # where an episode has ended, the next one's first
 
-    next_obs = np.concatenate([obs[1:], [agent.normalize(envs.obs)]], dtype=np.float32)
+    next_obs = np.concatenate([obs[1:], [agent.normalize(raw)]], dtype=np.float32)
     next_obs[ended] = last_obs[ended]
     reward = agent.scale_rewards(reward, ended)
     columns = (obs, np.array(samples), reward, next_obs, terminated, ended)
@@ -405,7 +417,7 @@ def minibatch_size(args: Args) -> int:
     return batch_size
 
 
-def check_memory(args: Args, spaces: Json) -> None:
+def check_memory(args: Args, spaces: tasks.Spaces) -> None:
     """A rough count of bytes: for each copy of the task, and for its share of a rollout."""
     step = 20 * (spaces["obs_dim"] + np.size(spaces["action_low"])) + 8 * args.hidden_dim + 100
     copy = (2e7 if args.subprocesses else 1e6) + args.rollout_steps * step
@@ -413,34 +425,35 @@ def check_memory(args: Args, spaces: Json) -> None:
 
 
 def train(args: Args) -> None:
-    if online.comes_with_gymnasium(args.env):
+    if tasks.is_published(args.env):
         args = runs.fill(args, scale_actions=False)
     args, device = runs.set_up(args)
     rollout_size = args.rollout_steps * args.num_envs
     batch_size = minibatch_size(args)
-    spaces = online.read_spaces(args.env)
+    make = functools.partial(make_env, args.env)
+    spaces = tasks.read_spaces(make)
     check_memory(args, spaces)
     with device:
         agent = Agent(args, spaces)
 
-    def score(episodes: int) -> runs.Figures:
-        return evaluate(online.Policy(runs.cpu_copy(agent), spaces), args, episodes)
-
     minibatch: list[Tensor] = []  # refilled in place, since a CUDA graph reads fixed addresses
     updates = args.epochs * args.steps // batch_size
     update = speed.accelerate(lambda: agent.update(Batch(*minibatch)), agent, args, updates=updates)
-    envs = online.Copies(args.env, args.num_envs, args.subprocesses, evaluated=args.eval_every != 0)
-    with closing(envs), runs.Run(args, agent, spaces, episodes=envs.in_progress) as run:
-        if not envs.resume(run.step):  # a new run, or a task that cannot return to where it was
-            envs.begin(args.seed, run.step)
-            agent.discounted = np.zeros(args.num_envs)
-            run.exact = run.step == 0
+    collector = tasks.Collector(
+        make, spaces, args.seed, args.num_envs, args.subprocesses, seed_once=True
+    )
+
+    def score(episodes: int) -> runs.Figures:
+        collector.make_way()  # for a simulator of which there is only one
+        return evaluate(tasks.Policy(runs.cpu_copy(agent), spaces), args, episodes)
+
+    with collector, runs.Run(args, agent, spaces, episodes=collector.progress) as run:
         while run.step + rollout_size <= args.steps:
             if run.evaluation_due():
                 run.evaluate(lambda: score(args.eval_episodes))
 
-            rollout = play_rollout(agent, envs)
-            for step, episode in envs.end_rollout():
+            rollout = play_rollout(agent, collector)
+            for step, episode in collector.pop_finished():
                 run.log("episode", episode, step)
             batch = with_advantages(agent, rollout)
 
@@ -457,7 +470,6 @@ def train(args: Args) -> None:
             # The losses that are logged are those of the last minibatch
             metrics = metrics | {"explained_variance": explained_variance(batch)}
             run.advance(metrics, rollout_size)  # counts the steps, and logs or checkpoints when due
-        envs.close()  # frees a simulator of which there is only one
         run.finish(lambda: score(args.final_eval_episodes))
 
 

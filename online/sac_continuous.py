@@ -11,7 +11,6 @@ The run keeps its first rows and its earlier actors, for tools/record_sets.py to
     python online/sac_continuous.py --env Hopper-v5 --seed 0
 """
 
-import contextlib
 import copy
 import math
 import sys
@@ -26,9 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from onefile_rl import runs, speed, tasks
-from onefile_rl.files import Json
 from onefile_rl.runs import Count, Fraction, Positive  # their ranges are checked
-from onefile_rl.tasks import own, replaying
 
 Metrics = dict[str, Tensor]
 make_env = tasks.make_env
@@ -67,14 +64,13 @@ class Buffer:
     """A row for each step. The first `capacity` rows stay for good, as medium-replay data is made
     of them, and later ones go into a ring behind them. Whatever changes here is checkpointed."""
 
-    def __init__(self, args: Args, spaces: Json, device: torch.device) -> None:
+    def __init__(self, args: Args, spaces: tasks.Spaces, device: torch.device) -> None:
         obs = (spaces["obs_dim"],)
         action = (np.size(spaces["action_low"]),)
         shapes = dict(obs=obs, action=action, reward=(), next_obs=obs, terminal=(), timeout=())
         self.columns = {name: torch.zeros(0, *shapes[name], device=device) for name in shapes}
         self.count = torch.tensor(0, device=device)  # a tensor, so growing never recompiles
         self.capacity = 0
-        self.progress = replaying.Progress()  # of the task, checkpointed with the rows
         self.actors: dict[int, Tensor] = {}  # earlier weights, by step
         self.room = min(args.steps, 2 * args.buffer_size)
         row_bytes = 4 * sum(map(math.prod, shapes.values()))
@@ -170,7 +166,7 @@ def polyak(target: nn.Module, source: nn.Module, rate: float) -> None:
 class Agent(nn.Module):
     """Whatever you add here is checkpointed. Its actions are in [-1, 1]."""
 
-    def __init__(self, args: Args, spaces: Json) -> None:
+    def __init__(self, args: Args, spaces: tasks.Spaces) -> None:
         super().__init__()
         self.args = args
         low, high = torch.tensor([spaces["action_low"], spaces["action_high"]]).reshape(2, -1)
@@ -237,44 +233,25 @@ class Agent(nn.Module):
 # ---- Playing the task ----
 
 
-def read_spaces(name: str) -> Json:
-    """The task's sizes and bounds. A task that is broken fails here, and not in mid-run."""
-    with make_env(name) as env:
-        own.try_task(env, name)
-    space = env.action_space
-    assert isinstance(space, gym.spaces.Box)  # make_env refuses any other
-    low, high = space.low.astype(float), space.high.astype(float)
-    if np.abs([low, high]).max() > 1e30:
-        raise runs.UserError(f"SAC squashes its actions into a range, so give {name} finite bounds")
-    obs_dim = gym.spaces.flatdim(env.observation_space)
-    return {"obs_dim": obs_dim, "action_low": low.tolist(), "action_high": high.tolist()}
-
-
 @torch.no_grad()
 def take_step(
-    task: replaying.Task, policy: tasks.Policy, explore: Callable[[Tensor], Tensor]
-) -> tuple[dict[str, Tensor | float], Json | None]:
-    """The step as a row, and the episode's figures if the step ended it."""
-    obs = torch.tensor(task.observe(), dtype=torch.float32, device=policy.device).ravel()
-    if not task.progress.actions:
+    collector: tasks.Collector, policy: tasks.Policy, explore: Callable[[Tensor], Tensor]
+) -> dict[str, Tensor | float]:
+    """The step as the row that a dataset would hold."""
+    obs = torch.from_numpy(policy.from_task(collector.observe())).to(policy.device)
+    if collector.lengths[0] == 0:
         policy.reset()
-    action = explore(obs[None])[0]
-    task_action = policy.to_task(action.cpu().numpy())[0]
-    next_obs, reward, terminated, truncated, info = task.step(task_action)
-
-    # The row is what a dataset would hold. Some benchmarks store another reward or terminal than
-    # they return, and a time limit is no terminal.
-    terminal = info.get("dataset_terminal", terminated)
-    ended = terminated or truncated
-    row: dict[str, Tensor | float] = {
-        "obs": obs,
-        "action": action,
-        "reward": float(info.get("dataset_reward", reward)),
-        "next_obs": torch.tensor(next_obs, dtype=torch.float32).ravel(),
+    action = explore(obs)
+    step = collector.step(policy.to_task(action.cpu().numpy()))
+    terminal = step.dataset_terminal[0]  # a time limit is no terminal
+    return {
+        "obs": obs[0],
+        "action": action[0],
+        "reward": float(step.dataset_reward[0]),
+        "next_obs": torch.from_numpy(policy.from_task(step.next_obs[0]))[0],
         "terminal": float(terminal),
-        "timeout": float(ended and not terminal),
+        "timeout": float(step.ended[0] and not terminal),
     }
-    return row, info["episode"] | {"success": info["success"]} if ended else None
 
 
 # ---- Evaluation and training ----
@@ -317,30 +294,32 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     if args.warmup_steps >= args.steps:
         raise runs.UserError(f"--steps must be above --warmup-steps {args.warmup_steps}")
-    spaces = read_spaces(args.env)
+    spaces = tasks.read_spaces(lambda: make_env(args.env))
+    if np.abs(tasks.action_bounds(spaces)).max() >= 1e30:  # the largest float stands for no bound
+        raise runs.UserError(f"SAC squashes its actions, so give {args.env} finite bounds")
     buffer = Buffer(args, spaces, device)
     with device:
         agent = Agent(args, spaces)
     policy = tasks.Policy(agent, spaces)
-    task = replaying.Task(lambda: make_env(args.env), args.seed, buffer.progress)
-    spaces["ignores_seed"] = not task.repeats  # then one process plays a whole evaluation
+    collector = tasks.Collector(lambda: make_env(args.env), spaces, args.seed)
 
     def collect(explore: Callable[[Tensor], Tensor]) -> None:
-        row, episode = take_step(task, policy, explore)
-        run.exact = task.repeats
-        buffer.add(run.step, row)
-        if episode:
-            run.log("episode", episode, run.step + 1)
+        buffer.add(run.step, take_step(collector, policy, explore))
+        for step, episode in collector.pop_finished():
+            run.log("episode", episode, step)
 
     def sample_and_update(actor_steps: bool) -> Metrics:
         return agent.update(buffer.sample(args.batch_size), actor_steps)
 
     def score(episodes: int) -> runs.Figures:
-        task.make_way()
+        collector.make_way()  # for a simulator of which there is only one
         return evaluate(tasks.Policy(runs.cpu_copy(agent), spaces), args, episodes)
 
     update = speed.accelerate(sample_and_update, agent, args, args.steps - args.warmup_steps)
-    with runs.Run(args, agent, spaces, buffer=buffer) as run, contextlib.closing(task):
+    with (
+        collector,
+        runs.Run(args, agent, spaces, buffer=buffer, episodes=collector.progress) as run,
+    ):
         buffer.make_room(args.buffer_size)
         while run.step < args.steps:  # a resumed run starts where it stopped
             if run.evaluation_due():

@@ -1,6 +1,6 @@
 """Tasks as users write them, each with one thing that Gymnasium allows or that goes wrong."""
 
-import contextlib
+import functools
 import struct
 
 import gymnasium as gym
@@ -8,20 +8,17 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from onefile_rl.tasks import online
+from onefile_rl import tasks
 
 
 def roll_out(module, args, rollouts=1, agent=None):
     """An agent, its rollouts end to end, and the episodes that ended."""
-    agent = agent or module.Agent(args, online.read_spaces(args.env))
-    parts, logged = [], []
-    with contextlib.closing(
-        online.Copies(args.env, args.num_envs, args.subprocesses, False)
-    ) as envs:
-        envs.begin(args.seed, 0)
-        for _ in range(rollouts):
-            parts.append(module.play_rollout(agent, envs))
-            logged += envs.end_rollout()
+    make = functools.partial(module.make_env, args.env)
+    spaces = tasks.read_spaces(make)
+    agent = agent or module.Agent(args, spaces)
+    with tasks.Collector(make, spaces, args.seed, args.num_envs, args.subprocesses, True) as envs:
+        parts = [module.play_rollout(agent, envs) for _ in range(rollouts)]
+    logged = [(at, {x: row[x] for x in ("return", "length")}) for at, row in envs.pop_finished()]
     return agent, module.Rollout(*map(torch.cat, zip(*parts, strict=True))), logged
 
 

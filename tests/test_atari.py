@@ -29,9 +29,10 @@ from helpers import (
     train,
     write_shard,
 )
+from onefile_rl import tasks
 from onefile_rl.data import atari as atari_data
 from onefile_rl.runs import UserError
-from onefile_rl.tasks import atari
+from onefile_rl.tasks import spec
 from onefile_rl.tools import record_atari
 
 DIQL, CPU = "atari/diql_atari.py", torch.device("cpu")
@@ -111,7 +112,7 @@ def test_recorded_stacks_are_what_the_evaluation_environment_showed():
         "breakout", Path("out"), steps=800, epsilon=1.0, seed=3, shard_size=400
     )
     returns = record_atari.record(options)
-    data, env, shown = load(dataset="out"), atari.make_env("breakout-mixed-v0"), []
+    data, env, shown = load(dataset="out"), tasks.make_env("breakout-mixed-v0"), []
     obs, _ = env.reset(seed=3)
     for action in data.action.tolist():
         following, reward, terminated, *_ = env.step(action)
@@ -336,7 +337,7 @@ def make_minari(name, jpeg):
 def test_minari_frames_match_their_evaluation(jpeg):
     name = "atari/breakout/made-v0"
     make_minari(name, jpeg)
-    data, env = load(name), atari.make_env(name)
+    data, env = load(name), tasks.make_env(name)
     assert len(data.rows) == 8 + 4 and len(load(name, fraction=0.5).frames) == 6
     assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0
     for settings in (dict(env=name, dataset="typo"), dict(dataset=f"minari_datasets_path/{name}")):
@@ -394,7 +395,7 @@ def test_a_policy_that_samples_scores_the_same_in_any_number_of_processes():
     module = script(DIQL)
     agent = module.Agent(module.Args(hidden_dim=8), 6)
     agent.act = lambda obs: torch.randint(6, (len(obs),))
-    policy = atari.Policy(agent)
+    policy = tasks.Policy(agent, spec.from_env(tasks.make_env("qbert"), discrete=True))
     one, two = (
         module.evaluate(
             policy, module.Args(env="qbert", eval_max_frames=700, eval_workers=workers), 3

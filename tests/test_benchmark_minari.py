@@ -12,7 +12,7 @@ from minari.data_collector import EpisodeBuffer
 
 from onefile_rl import tasks
 from onefile_rl.messages import UserError
-from onefile_rl.tasks import physics  # noqa: F401 (it registers Gymnasium-Robotics' tasks)
+from onefile_rl.tasks.benchmarks import physics  # noqa: F401 (it registers Gymnasium-Robotics' tasks)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

@@ -11,7 +11,7 @@ from helpers import transitions, write_hdf5
 from onefile_rl import tasks
 from onefile_rl.data import load
 from onefile_rl.messages import UserError
-from onefile_rl.tasks import catalog, physics
+from onefile_rl.tasks.benchmarks import catalog, physics
 
 ogbench = pytest.importorskip("ogbench")
 arm = pytest.mark.skipif(physics.version() > (3, 4), reason="the arm's tasks need MuJoCo 3.4")

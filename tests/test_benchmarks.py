@@ -9,10 +9,10 @@ import pytest
 
 from helpers import python, write_hdf5
 from onefile_rl import tasks
-from onefile_rl.checksums import D4RL_FILES, SHA256
 from onefile_rl.data import load
 from onefile_rl.messages import UserError
-from onefile_rl.tasks import catalog, physics
+from onefile_rl.readers.checksums import D4RL_FILES, SHA256
+from onefile_rl.tasks.benchmarks import catalog, physics
 
 extra = pytest.mark.skipif(
     not importlib.util.find_spec("ogbench"), reason="needs the ogbench extra"

@@ -13,9 +13,10 @@ import pytest
 
 from helpers import transitions, write_hdf5
 from onefile_rl import tasks
-from onefile_rl.checksums import D4RL_FILES, SHA256
-from onefile_rl.data import download, load
+from onefile_rl.data import load
 from onefile_rl.messages import UserError
+from onefile_rl.readers import download
+from onefile_rl.readers.checksums import D4RL_FILES, SHA256
 
 ANT, ANT_FILE = "ant-medium-v2", "ant_medium-v2.hdf5"
 CUBE_FILE = "cube-single-play-v0.npz"

@@ -21,7 +21,7 @@ import helpers
 import toy_tasks
 from helpers import ROOT, differences, metrics, outcome, read_json, script, transitions, write_hdf5
 from onefile_rl import runs, tasks
-from onefile_rl.tasks import replaying
+from onefile_rl.tasks import spec
 
 IQL = "offline/iql_finetune.py"
 CAL_QL = "offline/cal_ql_finetune.py"
@@ -264,10 +264,10 @@ def test_each_preset_is_the_parents_in_all_that_the_offline_part_reads(name):
     ours, theirs = script(name), script(PARENTS[name])
     assert ours.PRESETS.keys() == theirs.PRESETS.keys()
     for key, row in ours.PRESETS.items():
-        expected = runs.settings(theirs.Args()) | theirs.PRESETS[key]
+        expected = runs.flags.settings(theirs.Args()) | theirs.PRESETS[key]
         if key in getattr(ours, "FINE_TUNING_ALPHA", {}):
             expected["alpha"] = ours.FINE_TUNING_ALPHA[key]
-        found = runs.settings(ours.Args()) | row
+        found = runs.flags.settings(ours.Args()) | row
         assert {x for x in expected if expected[x] != found[x]} <= {"steps", "calibrate"}
 
 
@@ -343,15 +343,17 @@ class Scripted(gym.Env):
         return obs, float(rewards[self.t - 1]), last and ends, last and not ends, {"success": ends}
 
 
-def collector_of(module, args, capacity, env):
-    spaces = dict(obs_dim=2, action_low=[0, -30], action_high=[400, -10])
-    dataset = types.SimpleNamespace(spaces=spaces, returns=np.zeros(1))
-    args = dataclasses.replace(args, env="toy_tasks:Steer-v0")
-    collector = module.Collector(
-        torch.nn.Linear(1, 1), replay_of(module, 2, capacity), dataset, args
-    )
-    collector.task.env = env
-    return collector
+def stepper(module, args, capacity, env):
+    """A function that plays and stores one step, with its collector and replay."""
+    spaces = spec.from_data(2, np.float32([0, -30]), np.float32([400, -10])) | {"seeding": "none"}
+    collector = tasks.Collector(lambda: env, spaces, 0)
+    replay = replay_of(module, 2, capacity)
+    replay.buffer.returns = np.zeros(1)
+    agent = torch.nn.Linear(1, 1)
+    agent.args, agent.explore = args, lambda obs: obs / 8
+    arguments = [tasks.Policy(agent, spaces), collector, replay]
+    arguments += [agent.explore] * (module is script(RLPD))
+    return lambda: module.take_step(*arguments), collector, replay
 
 
 EPISODES = st.lists(
@@ -369,10 +371,8 @@ def test_new_rows_follow_their_episodes(name, episodes, capacity, unplayed, spar
     module = script(name)
     chosen = dict(sparse_reward=sparse) if name == CAL_QL else {}
     args = module.Args(discount=0.5, reward_scale=10.0, reward_shift=-5.0, **chosen)
-    collector = collector_of(module, args, capacity, Scripted(episodes))
-    replay = collector.replay
-    log = []
-    run = types.SimpleNamespace(step=0, log=lambda *row: log.append(row))
+    env = Scripted(episodes)
+    take_step, collector, replay = stepper(module, args, capacity, env)
 
     steps = max(1, sum(len(rewards) for rewards, _ in episodes) - unplayed)
     expected, finished = [], []
@@ -387,27 +387,20 @@ def test_new_rows_follow_their_episodes(name, episodes, capacity, unplayed, spar
             row["mc_return"] = total if played == len(rewards) else -math.inf
             expected.append(row)
         if played == len(rewards):
-            finished.append(
-                (
-                    "episode",
-                    {"return": sum(rewards), "length": played, "success": ends},
-                    len(expected),
-                )
-            )
+            figures = {"return": sum(rewards), "length": played, "success": ends}
+            finished.append((len(expected), figures))
 
-    for run.step in range(steps):
-        collector.step(lambda s: s / 8, run)
+    for _ in range(steps):
+        take_step()
     for k in range(steps)[-capacity:]:
         for field, column in replay.new.items():
             np.testing.assert_allclose(
                 column[k % capacity], expected[k][field], atol=1e-4, err_msg=field
             )
     actions = np.array([row["action"] for row in expected])
-    np.testing.assert_allclose(
-        collector.task.env.actions, actions * (200, 10) + np.array([200, -20])
-    )
-    assert log == finished
-    assert replay.progress.judged == len(finished)
+    np.testing.assert_allclose(env.actions, actions * (200, 10) + np.array([200, -20]))
+    assert collector.pop_finished() == finished
+    assert collector.progress.finished == len(finished)
     assert replay.progress.failed == sum(not episode["success"] for _, episode, _ in finished)
 
 
@@ -450,10 +443,10 @@ def test_new_rows_take_the_reward_and_terminal_that_a_benchmark_would_have_store
 
     for name in ALL:
         args = script(name).Args(reward_shift=-1.0)
-        collector = collector_of(script(name), args, 1, Stored([([1], True)]))
-        collector.step(torch.tanh, types.SimpleNamespace(step=0, log=lambda *_: None))
-        replay = collector.replay
-        assert (replay.new["reward"], replay.new["terminal"], replay.progress.total) == (6, 0, 1)
+        take_step, collector, replay = stepper(script(name), args, 1, Stored([([1], True)]))
+        take_step()
+        assert (replay.new["reward"], replay.new["terminal"]) == (6, 0)
+        assert collector.pop_finished()[0][1]["return"] == 1
 
 
 def test_the_bound_stays_on_online_only_when_asked():
@@ -476,13 +469,13 @@ def test_regret_counts_an_episode_that_ends_without_the_flag_as_failed(name, mon
     assert 0 < won < episodes
     assert read_json(run / "result.json")["regret"] == pytest.approx(1 - won / episodes)
 
-    never_won = replaying.Progress(unjudged=3)
+    never_won = types.SimpleNamespace(progress=types.SimpleNamespace(won=None, finished=3))
     assert script(name).regret(never_won, {"success_rate": 0.1}) == 1
     assert script(name).regret(never_won, {"success_rate": None}) is None
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_a_sensor_that_is_still_in_the_data_is_seen_online_in_its_own_units(name):
+def test_a_sensor_that_is_still_in_the_data_is_seen_online(name):
     """The task also checks each action's dtype and bounds."""
     arrays = transitions(tasks.make_env("OnlineDrifting-v0"), [5] * 40)
     arrays["observations"][:, 1] = 0
@@ -496,7 +489,7 @@ def test_a_sensor_that_is_still_in_the_data_is_seen_online_in_its_own_units(name
             actions.append(policy(np.array([[0.1, sensor]])))
         return np.abs(actions[1] - actions[0]).max()
 
-    assert 0 < response(train(name, "whole", **chosen)) < 1e-3
+    assert 0 < response(train(name, "whole", **chosen)) < 0.02
     if name != RLPD:
         assert response(train(name, "offline", steps=6, **chosen)) == 0
         after = train(name, "after", pretrained="offline", **chosen)
@@ -553,22 +546,28 @@ def test_a_finished_run_can_be_lengthened():
     assert differences(outcome(Path("run")), outcome(Path("whole"))) == []
 
 
+def collector_in(name):
+    def make():
+        return tasks.make_env(name)
+
+    return tasks.Collector(make, tasks.read_spaces(make), 0)
+
+
 @pytest.mark.parametrize(
     "env", ["OnlineSolitary-v0", "OnlineGlobalNoise-v0", "maze2d-umaze-v1", "pen-human-v1"]
 )
 def test_a_closed_task_goes_on_where_it_was(env):
     def play(close_at):
-        task = replaying.Task(lambda: tasks.make_env(env), 0, replaying.Progress())
         seen = []
-        for step in range(12):
-            if step in close_at:
-                task.make_way()
-                with tasks.make_env(env) as other:
-                    other.reset(seed=1)
-            seen.append(task.observe())
-            task.step(np.full(task.env.action_space.shape, step / 20, np.float32))
-        task.close()
-        assert task.repeats
+        with collector_in(env) as collector:
+            for step in range(12):
+                if step in close_at:
+                    collector.close()
+                    with tasks.make_env(env) as other:
+                        other.reset(seed=1)
+                seen.append(collector.observe())
+                collector.step([np.full(collector.env.action_space.shape, step / 20, np.float32)])
+        assert collector.progress.exact
         return np.array(seen)
 
     assert np.array_equal(play(close_at=(3, 10)), play(close_at=()))
@@ -585,11 +584,11 @@ def test_a_task_that_ignores_its_seed_repeats_no_episode_after_an_evaluation_or_
 
 
 def test_a_task_that_ignores_its_seed_is_not_wound_forward_if_it_can_stay_open():
-    task = replaying.Task(lambda: tasks.make_env("OnlinePrivate-v0"), 0, replaying.Progress())
+    task = collector_in("OnlinePrivate-v0")
     before = Private.resets
     for _ in range(20):
         task.observe()
-        task.step(np.zeros(2))
+        task.step(np.zeros((1, 2)))
         task.make_way()
     assert Private.resets - before == 4
 

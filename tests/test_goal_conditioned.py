@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import goal_tasks
 from helpers import ROOT, differences, outcome, python, read_json, script, train
-from onefile_rl import runs
+from onefile_rl import runs, tasks
 from onefile_rl.runs import UserError
-from onefile_rl.tasks import goals
-from onefile_rl.tasks.own import LONGEST_EPISODE
+from onefile_rl.tasks import goals, hindsight
+from onefile_rl.tasks.wrappers import LONGEST_EPISODE
 
 HER, ACTOR = "goal_conditioned/her_ddpg.py", "goal_conditioned/her_actor.py"
 POINT = "goal_tasks:SaysOnlyWhenWonGoal-v0"
@@ -78,12 +78,14 @@ def test_hindsight_goals_come_from_the_right_states_also_after_the_buffer_wraps(
 def explored(env, cycles=1, **settings):
     module = script(HER)
     args = module.Args(env=env, hidden_dim=16, buffer_size=2000, **settings)
-    task, rng = goals.TrainingTask(env, relabels=True), np.random.default_rng(0)
+    spaces, rng = tasks.read_spaces(lambda: module.make_env(env)), np.random.default_rng(0)
+    collector = tasks.Collector(lambda: hindsight.Audited(module.make_env(env)), spaces, 0)
     torch.manual_seed(0)
-    agent = module.Agent(args, task.spaces)
-    policy = goals.Policy(agent, task.spaces)
+    agent = module.Agent(args, spaces)
+    policy = tasks.Policy(agent, spaces)
     count = cycles * args.num_envs
-    return task, agent, [module.explore(policy, task, args, rng, 1000) for _ in range(count)]
+    episodes = [module.explore(policy, collector, args, rng, 1000) for _ in range(count)]
+    return collector.env, agent, episodes
 
 
 def test_episodes_of_unequal_length_are_stored_as_they_happened():
@@ -318,8 +320,7 @@ def plain(tmp_path_factory):
     ],
 )
 def test_the_same_task_written_another_way_gives_the_same_run(plain, name):
-    found = differences(outcome(trained("run", own(name))), plain)
-    assert [each for each in found if "(played)" not in each] == []  # evaluations may count there
+    assert differences(outcome(trained("run", own(name))), plain) == []
     assert not goal_tasks.OneInstance.in_use
 
 
@@ -339,7 +340,7 @@ def test_a_wrapper_with_its_own_compute_reward_is_the_one_asked():
 
 def test_a_wrappers_action_bounds_are_the_ones_used():
     task, batch = replayed(own("RescaledActions"))
-    assert task.spaces["action_low"] == [3, 3]
+    assert task.action_space.low.tolist() == [3, 3]
     np.testing.assert_allclose(batch.next_obs - batch.obs, 0.2 * batch.action, atol=1e-6)
 
 
@@ -375,7 +376,7 @@ def test_the_pens_rewards_are_those_of_single_rows():
 
 
 def test_a_task_that_takes_a_batch_is_given_one():
-    task, sizes = goals.make_env(own("Reach")), []
+    task, sizes = script(HER).make_env(own("Reach")), []
 
     def compute_reward(achieved, goal, info):
         sizes.append(achieved.shape[:-1])
@@ -411,7 +412,7 @@ def test_a_reward_that_goes_wrong_only_later_stops_the_run(monkeypatch):
     task, _, _ = explored(own("Reach"))
     monkeypatch.setattr(goal_tasks.Reach, "pay", lambda *_: 5.0)
     with pytest.raises(UserError, match="step gave 5"):
-        goals.random_play(task, goals.TRIAL_STEPS)
+        hindsight.random_play(task, hindsight.TRIAL_STEPS)
 
 
 @pytest.mark.parametrize(
@@ -467,7 +468,7 @@ def frozen_rate(folder, env, episodes):
 
 def test_an_episode_that_reports_no_success_has_failed():
     result = read_json(trained("run", POINT, final_eval_episodes=20) / "result.json")
-    policy, env = script(HER).load_policy("run"), goals.make_env(POINT)
+    policy, env = script(HER).load_policy("run"), script(HER).make_env(POINT)
     won = []
     for seed in runs.evaluation_seeds(0, 20):
         script(HER).play_episode(policy, env, None, seed)
@@ -511,7 +512,7 @@ def test_a_task_with_no_time_limit_is_played_whole():
 
 
 def test_a_task_that_never_ends_is_an_error(state, monkeypatch):
-    monkeypatch.setattr("onefile_rl.tasks.own.LONGEST_EPISODE", 300)
+    monkeypatch.setattr("onefile_rl.tasks.wrappers.LONGEST_EPISODE", 300)
     monkeypatch.setattr(script(ACTOR), "LONGEST_EPISODE", 300)
     with pytest.raises(UserError, match="has not ended after 300 steps"):
         trained("run", own("Endless"))

@@ -16,7 +16,7 @@ import references
 from helpers import read_json, script, train, transitions, write_hdf5
 from onefile_rl import data, runs, tasks
 from onefile_rl.messages import UserError
-from onefile_rl.tasks import catalog, reaching
+from onefile_rl.tasks.benchmarks import catalog
 from onefile_rl.tools import play, record_d4rl
 from onefile_rl.tools._report import runs as reported
 from references import TOLERANCE, build, compare, reference
@@ -141,7 +141,7 @@ def test_every_set_has_its_published_settings():
     for env in catalog.GOAL_NAMES:
         world, kind = env.split("-")[0], env.split("-")[-2]
         gciql, hiql = [
-            runs.apply_preset(module.Args(), module.PRESETS, reaching.preset_names(env))
+            runs.apply_preset(module.Args(), module.PRESETS, tasks.preset_names(env))
             for module in map(method, NAMES[1:])
         ]
         for args in (gciql, hiql):
@@ -179,12 +179,15 @@ def test_ogbenchs_file_gives_ogbenchs_transitions(request):
     assert np.array_equal(ours.lengths.cumsum() - 1, np.flatnonzero(theirs["terminals"]))
 
 
-class Oracle(reaching.Policy):
+PLANE = dict(obs_dim=2, goal_dim=2, goals=[[0, 0]] * 5, obs_std=[1, 1])
+
+
+class Oracle(tasks.Policy):
     """Walks to any goal but the first task's."""
 
     def __init__(self, maze):
-        spaces = dict(obs_dim=2, action_low=[-1, -1], action_high=[1, 1])
-        super().__init__(torch.nn.Linear(1, 1), spaces | reaching.describe_goals(np.eye(2)))
+        spaces = PLANE | dict(action_low=[-1, -1], action_high=[1, 1])
+        super().__init__(torch.nn.Linear(1, 1), spaces)
         self.maze = maze
 
     def __call__(self, rows):
@@ -287,9 +290,9 @@ def test_a_users_task_may_set_the_goal_and_tell_success(monkeypatch):
         spec = gym.envs.registration.EnvSpec(f"Line{keys}-v0", Line, kwargs=dict(keys=keys))
         monkeypatch.setitem(gym.registry, spec.id, spec)
     module = method("gcbc")
-    spaces = dict(obs_dim=2, action_low=[-1], action_high=[1]) | reaching.describe_goals(np.eye(2))
+    spaces = PLANE | dict(action_low=[-1], action_high=[1])
     args = module.Args(env="Linexy-v0", hidden_dim=4)
-    result = module.evaluate(reaching.Policy(module.Agent(args, spaces), spaces), args, 10)
+    result = module.evaluate(tasks.Policy(module.Agent(args, spaces), spaces), args, 10)
     assert (result["score"], result["goal2_success"], result["goal3_success"]) == (20, 1, 0)
     with pytest.raises(UserError, match="whole, finite observation"):
         data.load("Linex-v0", goals=True)

@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 from helpers import ROOT, edited, load_script, read_json, script, small, train
-from onefile_rl import runs
+from onefile_rl import hashing, runs, tasks
 from onefile_rl.runs import code, identity
+from onefile_rl.tasks.benchmarks import catalog
 
 TASK = "toy_tasks:Steer-v0"
 LOSS = "critic_loss = 0.5 * ("
@@ -85,15 +87,65 @@ def test_a_task_that_the_caller_registered_counts_too(monkeypatch):
 def test_a_script_edited_after_it_was_imported_counts_as_it_was_imported():
     path = edited(Path.cwd())
     module = load_script(path)
-    before = runs.identify(module.Args(), None)
+    before = identity.identify(module.Args(), None, {})
     edited(Path.cwd(), (LOSS, "critic_loss = 0.4 * ("))
-    assert runs.identify(module.Args(), None) == before
+    assert identity.identify(module.Args(), None, {}) == before
 
 
-def test_another_simulator_makes_another_run(monkeypatch):
-    before = folder()
-    monkeypatch.setattr(identity, "versions", lambda *_: {"mujoco": "0.1"})
-    assert folder() != before
+def test_only_the_simulators_that_a_task_uses_count():
+    def simulators(name):
+        spaces = tasks.read_spaces(lambda: tasks.make_env(name))
+        return set(identity.identify(script().Args(), None, spaces)["simulators"])
+
+    assert simulators("Pendulum-v1") == {"gymnasium"}
+    assert "mujoco" in simulators("hopper") and "ale-py" not in simulators("hopper")
+
+
+EDITS = {  # of the package: a file, the edit, and the runs that compute with it
+    "Atari's logic": ("tasks/atari.py", "noop_max=30", "noop_max=20", []),
+    "a message": ("tasks/wrappers.py", "has not ended after", "is still going after", []),
+    "part of one": ("tasks/collect.py", "draw from self.np_random in it", "use its seed", []),
+    "the readers": ("readers/episodes.py", "BLOCK = 16_384", "BLOCK = 8192", []),
+    "the collector": ("tasks/collect.py", "spawn_key=[2]", "spawn_key=[3]", ["ppo"]),
+    "D4RL's physics": ("tasks/benchmarks/physics.py", "density=1000", "density=900", ["iql"]),
+    "the policy": ("tasks/policy.py", "(high + low) / 2", "(high + low) / 3", ["ppo", "iql"]),
+}
+
+
+@pytest.mark.parametrize("case", EDITS)
+def test_the_identity_covers_what_a_run_computes_with(case, monkeypatch):
+    name, old, new, affected = EDITS[case]
+    caches = (code.package_files, code.definitions, code.used_of_package, hashing.package_hash)
+
+    def hashes():
+        for cached in caches:
+            cached.cache_clear()
+        pairs = dict(
+            ppo=("online/ppo_continuous.py", "Pendulum-v1"), iql=("offline/iql.py", "hopper")
+        )
+        return {
+            key: script(path).Args.script.hash(env, catalog.fingerprint(env))
+            for key, (path, env) in pairs.items()
+        }
+
+    def read_edited(path, read=Path.read_bytes):
+        edits = path.resolve() == code.PACKAGE / name
+        return read(path).replace(old.encode(), new.encode()) if edits else read(path)
+
+    assert old in (code.PACKAGE / name).read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", read_edited)
+        after = hashes()
+    assert [key for key, before in hashes().items() if before != after[key]] == affected
+
+
+def test_what_the_readers_make_of_a_file_counts(monkeypatch):
+    train(run_dir=None, env=TASK, steps=2)
+    monkeypatch.setattr(
+        "onefile_rl.data.loading.action_bounds", lambda *_, **__: np.float32([[-2, -2], [2, 2]])
+    )
+    train(run_dir=None, env=TASK, steps=2)
+    assert len(list(Path("runs").glob("*/*/*/result.json"))) == 2
 
 
 def test_the_run_behind_init_counts_by_its_weights_and_may_be_deleted_later(capsys):
@@ -139,7 +191,11 @@ def test_a_value_that_is_given_beats_the_preset_even_if_it_is_the_default():
     kind = script().Args
     changed = kind()
     changed.beta = 4.0
-    ways = [kind(beta=3.0), runs.parse(kind, ["--beta", "3"]), runs.parse(kind, ["--beta=3"])]
+    ways = [
+        kind(beta=3.0),
+        runs.flags.parse(kind, ["--beta", "3"]),
+        runs.flags.parse(kind, ["--beta=3"]),
+    ]
     ways += [dataclasses.replace(kind(beta=3.0), seed=1), changed, kind()]
     assert [filled(args).beta for args in ways] == [3, 3, 3, 3, 4, 10]
     assert all(filled(args).expectile == 0.9 for args in ways)
@@ -147,8 +203,8 @@ def test_a_value_that_is_given_beats_the_preset_even_if_it_is_the_default():
 
 
 def test_a_switch_and_a_flag_with_underscores_count_as_given():
-    args = runs.parse(script().Args, ["--no-cosine", "--batch_size", "256", "--compile"])
-    assert runs.given(args) == dict(cosine=False, batch_size=256, compile=True)
+    args = runs.flags.parse(script().Args, ["--no-cosine", "--batch_size", "256", "--compile"])
+    assert runs.flags.given(args) == dict(cosine=False, batch_size=256, compile=True)
 
 
 def test_train_from_python_gets_its_preset_and_leaves_the_callers_settings_alone():
@@ -159,7 +215,7 @@ def test_train_from_python_gets_its_preset_and_leaves_the_callers_settings_alone
 
 def test_help_lists_the_methods_flags_first(capsys):
     with pytest.raises(SystemExit):
-        runs.parse(script().Args, ["--help"])
+        runs.flags.parse(script().Args, ["--help"])
     text = capsys.readouterr().out
     assert text.index("--expectile") < text.index("--seed") and "implied" not in text
     assert "inverse temperature" in text and "CPU threads" in text

@@ -29,8 +29,7 @@ from helpers import (
     small,
     train,
 )
-from onefile_rl import runs, speed
-from onefile_rl.tasks import online
+from onefile_rl import runs, speed, tasks
 from online_tasks import roll_out
 
 PPO = "online/ppo_continuous.py"
@@ -128,7 +127,7 @@ def test_samples_have_the_spread_that_the_log_probability_assumes():
     module = script("online/atrpo_en_continuous.py")
     torch.manual_seed(0)
     args = module.Args(env="toy_tasks:Lopsided-v0", rollout_steps=2000)
-    agent = module.Agent(args, online.read_spaces(args.env))
+    agent = module.Agent(args, tasks.read_spaces(lambda: module.make_env(args.env)))
     agent.log_std.data.fill_(math.log(0.3))
     agent.frozen_noise.fill_(0.4)
     agent.actor[-1].weight.data *= 100
@@ -486,11 +485,14 @@ def test_subprocesses_change_nothing_and_end_with_the_run(number, code):
 
 
 def test_a_worker_that_dies_ends_the_run():
-    with contextlib.closing(online.Copies("Pendulum-v1", 3, True, False)) as envs:
-        envs.begin(0, 0)
+    def make():
+        return tasks.make_env("Pendulum-v1")
+
+    with tasks.Collector(make, tasks.read_spaces(make), 0, 3, True, seed_once=True) as envs:
+        envs.observe()
         envs.copies[1].process.kill()
         envs.copies[1].process.join()
-        with pytest.raises(runs.UserError, match="a process running Pendulum-v1 died"):
+        with pytest.raises(runs.UserError, match="a process running the task died"):
             envs.step(np.zeros((3, 1)))
 
 

@@ -80,13 +80,10 @@ def test_a_task_that_cannot_work_is_refused(name, cause):
     assert cause in refusal(name)
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("OneInstance", "already in use"), ("OneConnection", "not connected")]
-)
-def test_a_single_instance_needs_eval_every_0_and_is_told_so(name, cause):
-    message = refusal(name)
-    assert cause in message and "--eval-every 0" in message
-    assert train(name, eval_every=0) == [4, 4]
+@pytest.mark.parametrize("name", ["OneInstance", "OneConnection", "OneWorld"])
+def test_a_single_instance_makes_way_for_evaluation_in_mid_episode(name):
+    assert train(name, steps=24, rollout_steps=6, eval_every=6) == [4, 4]
+    assert training_returns() == [4] * 6
 
 
 def test_one_instance_to_a_process_works_with_subprocesses():
@@ -95,11 +92,11 @@ def test_one_instance_to_a_process_works_with_subprocesses():
 
 def test_a_second_training_copy_that_cannot_be_made_is_named():
     message = refusal("OneInstance", num_envs=2, eval_every=0)
-    assert "lower --num-envs" in message and "already in use" in message
+    assert "--num-envs 1" in message and "already in use" in message
 
 
-@pytest.mark.parametrize("settings", [dict(num_envs=2, eval_every=0), dict(num_envs=1)])
-def test_copies_that_share_a_simulator_are_refused_until_they_are_apart(settings):
+def test_copies_that_share_a_simulator_are_refused_until_they_are_apart():
+    settings = dict(num_envs=2)
     assert "share one simulator" in refusal("OneWorld", **settings)
     assert train("OneWorld", subprocesses=True, **settings) == [4, 4]
     assert training_returns() == [4] * 4
@@ -207,5 +204,5 @@ def test_a_module_in_the_working_folder_is_found_and_its_import_error_is_shown(m
     ],
 )
 def test_absurd_sizes_are_refused_before_the_copies_are_made(name, settings, cause, monkeypatch):
-    monkeypatch.setattr("onefile_rl.tasks.online.Copies", None)
+    monkeypatch.setattr("onefile_rl.tasks.Collector", None)
     assert cause in refusal(name, steps=10**15, **settings)

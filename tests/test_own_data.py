@@ -16,8 +16,8 @@ from minari.data_collector import EpisodeBuffer
 import onefile_rl.data
 from helpers import write_hdf5
 from onefile_rl import tasks
-from onefile_rl.data.episodes import check_order
 from onefile_rl.messages import UserError
+from onefile_rl.readers.episodes import check_order
 
 TASK = "toy_tasks:Steer-v0"
 

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 from onefile_rl import data, tasks
 from onefile_rl.messages import UserError
-from onefile_rl.tasks import own
+from onefile_rl.tasks import wrappers
 
 
 class Cart(gym.Env):
@@ -117,7 +117,7 @@ def test_a_task_that_ends_its_own_long_episodes_is_played_whole(task):
 
 
 def test_a_task_that_never_ends_is_refused_before_training(task, monkeypatch):
-    monkeypatch.setattr(own, "LONGEST_EPISODE", 2000)
+    monkeypatch.setattr(wrappers, "LONGEST_EPISODE", 2000)
     task(limit=None)
     with pytest.raises(UserError, match=r"not ended after 2,000 steps.*max_episode_steps"):
         load(record())
@@ -128,9 +128,9 @@ def test_a_large_seed_fits_a_c_int_but_gymnasiums_tasks_get_it_whole(task):
         struct.pack("<i", seed)
         return Cart.reset(self, seed=seed)
 
-    env, seed = own.make_own(task(reset=reset)), 2**31 + 5
+    env, seed = tasks.make_env(task(reset=reset)), 2**31 + 5
     assert np.array_equal(env.reset(seed=seed)[0], Cart().reset(seed=5)[0])
-    pendulums = own.make_own("Pendulum-v1"), gym.make("Pendulum-v1")
+    pendulums = tasks.make_env("Pendulum-v1"), gym.make("Pendulum-v1")
     assert np.array_equal(*(each.reset(seed=seed)[0] for each in pendulums))
 
 
@@ -148,7 +148,7 @@ def test_an_action_arrives_in_the_tasks_own_type_and_bounds(task, space, expecte
         self.action = action
         return self.x, 0, False, False, {}
 
-    env = own.make_own(task(action_space=space, step=step))
+    env = tasks.make_env(task(action_space=space, step=step))
     env.reset(seed=0)
     env.step(np.array([2.6, -7.0]))
     found = env.unwrapped.action
@@ -168,8 +168,7 @@ def test_a_task_that_ignores_its_seed_is_noticed(task, where):
         return Cart.step(self, action + (where == "step") * rng.normal(0, 0.1))
 
     name = task(reset=reset, step=step)
-    assert own.follows_seed(own.make_own(name)) == (where == "nowhere")
-    assert ("ignores_seed" in load(record()).spaces) == (where != "nowhere")
+    assert load(record(name)).spaces["seeding"] == ("seed" if where == "nowhere" else "none")
 
 
 def test_a_policy_may_keep_observations_that_the_task_overwrites(task):
@@ -265,7 +264,7 @@ def test_a_benchmark_keeps_its_bounds_and_all_its_columns():
     obs = np.c_[np.zeros(60), np.sin(np.arange(600) / 99).reshape(60, 10)]
     arrays = dict(observations=obs, actions=0.01 * obs[:, 1:4], rewards=obs[:, 0])
     spaces = load(arrays, "hopper", terminals=obs[:, 0], timeouts=obs[:, 0]).spaces
-    assert spaces == {"obs_dim": 11, "action_low": [-1] * 3, "action_high": [1] * 3}
+    assert spaces["action_high"] == [1] * 3 and "still" not in spaces
 
 
 @pytest.mark.parametrize("jitter", [0, 1e-4])

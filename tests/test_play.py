@@ -31,7 +31,9 @@ def run(tmp_path_factory):
 
 def test_it_repeats_the_final_evaluation(run, capsys):
     play(Options(run))
-    assert capsys.readouterr().out.strip() == runs.describe(read_json(run / "result.json"))
+    assert capsys.readouterr().out.strip() == runs.evaluation.describe(
+        read_json(run / "result.json")
+    )
 
 
 def test_a_recording_holds_what_the_policy_did_and_loads(run):

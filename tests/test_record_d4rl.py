@@ -9,7 +9,7 @@ import pytest
 
 from onefile_rl import tasks
 from onefile_rl.messages import UserError
-from onefile_rl.tasks import mazes
+from onefile_rl.tasks.benchmarks import mazes
 from onefile_rl.tools import record_d4rl
 from onefile_rl.tools._record.policies import StoredPolicy
 from onefile_rl.tools._record.waypoints import shortest_path

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 import shutil
 import sys
@@ -16,20 +17,24 @@ from onefile_rl import data, runs
 from onefile_rl.tools import play, report
 from sweeping import benchmark
 
-FIRST, SECOND = "24db3d4", "31e3672"
+RELEASES = FIRST, SECOND, THIRD = "24db3d4", "31e3672", "ccd3644"
 REBRAC, PPO, HER = "offline/rebrac.py", "online/ppo_continuous.py", "goal_conditioned/her_ddpg.py"
 BOTH = ["offline/tc_iql_adroit.py", REBRAC, PPO, HER]
 STORED = [(FIRST, name) for name in (*BOTH, "atari/diql_atari.py", "atari/dciql_atari.py")]
 STORED += [(SECOND, name) for name in (*BOTH, "atari/cql_atari.py", "offline/iql_finetune.py")]
 STORED += [(SECOND, "offline/fql.py"), (SECOND, "offline/dt.py")]
-each_release = pytest.mark.parametrize("release", [FIRST, SECOND])
+RPO, SAC, GCBC = "online/rpo_continuous.py", "online/sac_continuous.py", "goal_conditioned/gcbc.py"
+FINE_TUNING = "offline/iql_finetune.py"
+STORED += [(THIRD, name) for name in (*BOTH, RPO, SAC, GCBC, FINE_TUNING)]
+STORED += [(THIRD, "atari/cql_atari.py"), (THIRD, "offline/dt.py")]
+each_release = pytest.mark.parametrize("release", RELEASES)
 each_run = pytest.mark.parametrize(("release", "name"), STORED)
 
 
 @pytest.fixture(scope="session")
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("releases")
-    for release in (FIRST, SECOND):
+    for release in RELEASES:
         shutil.unpack_archive(ROOT / f"tests/release/{release}.tar.xz", folder / release)
     return folder
 
@@ -57,7 +62,7 @@ def acted(name):
     """Observations, and the actions that the release gave for them."""
     arrays = np.load("acted.npz")
     obs = arrays[f"{name}:obs"]
-    if name == HER:
+    if name in (HER, GCBC):
         obs = {"observation": obs, "desired_goal": arrays[f"{name}:goals"]}
     return obs, arrays[f"{name}:actions"]
 
@@ -92,13 +97,13 @@ def test_a_recorded_dataset_opens():
     assert data.load("Pendulum-v1", "recorded.hdf5").lengths.tolist() == [199, 199]
 
 
-@pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.parametrize("release", [SECOND, THIRD])
 def test_a_converted_dataset_opens():
     converted = data.load("Pendulum-v1", "converted.hdf5")
     assert converted.returns == pytest.approx(data.load("Pendulum-v1", "pendulum.hdf5").returns)
 
 
-@pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.parametrize("release", [SECOND, THIRD])
 def test_a_stored_program_acts_the_same():
     obs, actions = acted(REBRAC)
     program = torch.export.load("policy.pt2").module()
@@ -117,12 +122,18 @@ def test_play_repeats_the_final_evaluation(index, name, monkeypatch, capsys):
     assert float(shown[1]) == pytest.approx(stored, rel=tolerance)
 
 
-@each_release
-@pytest.mark.parametrize("name", [REBRAC, PPO, HER])
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        *itertools.product(RELEASES, [REBRAC, PPO, HER]),
+        (THIRD, GCBC),
+        (THIRD, "atari/cql_atari.py"),
+    ],
+)
 def test_a_stored_policy_exports(index, name):
     play.play(play.Options(finished(index, name), export=Path("today.pt2")))
     obs, actions = acted(name)
-    inputs = map(torch.from_numpy, obs.values() if name == HER else [obs])
+    inputs = map(torch.from_numpy, obs.values() if isinstance(obs, dict) else [obs])
     np.testing.assert_allclose(torch.export.load("today.pt2").module()(*inputs), actions, atol=1e-5)
 
 
@@ -140,22 +151,29 @@ def test_the_report_gives_the_same_figures(folder):
 def test_an_interrupted_run_finishes_with_its_own_settings(index, release, name, monkeypatch):
     if release == FIRST:  # its made-up observations are noise, and lie outside Pendulum's bounds
         monkeypatch.setattr("onefile_rl.data.loading.check_observations", lambda *_: None)
-    goal = weights(finished(index, name))
+    whole = finished(index, name)
+    goal = weights(whole)
     monkeypatch.chdir("interrupted")
     folder = Path(index[name]["folder"])
     config, history, halfway = read_json(folder / "config.json"), metrics(folder), weights(folder)
     module = script(name)
 
-    module.train(runs.parse(module.Args, [*index[name]["command"].split(), "--resume"]))
+    module.train(runs.flags.parse(module.Args, [*index[name]["command"].split(), "--resume"]))
 
     assert list(folder.parent.iterdir()) == [folder]
     result = read_json(folder / "result.json")
     assert result["steps"] == config["args"]["steps"]
-    for key in config["args"].keys() & result["args"].keys() - {"resume"}:
+    for key in config["args"].keys() & result["args"].keys() - {"resume", "ent_coef"}:
         assert config["args"][key] in (result["args"][key], None), key
     assert read_json(folder / "config.json")["id"] == config["id"]
     assert metrics(folder)[: len(history)] == history
-    if name not in (PPO, HER):  # those meet a simulator again, in which rounding grows
+    if release == THIRD:  # its episodes in progress, and its counts of them, go on too
+        episodes = [[x for x in metrics(each) if "episode/length" in x] for each in (folder, whole)]
+        assert name == HER or [x["step"] for x in episodes[0]] == [x["step"] for x in episodes[1]]
+        assert result.get("offline_return_mean") == pytest.approx(
+            read_json(whole / "result.json").get("offline_return_mean"), rel=0.01
+        )
+    if release == THIRD or name not in (PPO, HER):  # earlier, those began new episodes
         share = 0.2 if (release, name) == (FIRST, REBRAC) else 0.01  # its update's order differed
         assert distance(goal, weights(folder)) < share * distance(goal, halfway)
 
@@ -174,7 +192,7 @@ def test_a_half_done_sweep_finishes():
     assert [(row["method"], row["seed"]) for row in rows] == [("iql", seed) for seed in "012"]
 
 
-@pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.parametrize("release", [SECOND, THIRD])
 def test_a_users_copy_still_trains_and_its_run_plays(capsys):
     module = load_script(Path("my_idea.py").absolute())
     settings = dict(env="Pendulum-v1", dataset="pendulum.hdf5", steps=4, hidden_dim=16)
@@ -184,3 +202,19 @@ def test_a_users_copy_still_trains_and_its_run_plays(capsys):
     play.play(play.Options(Path("run")))
     assert final == f"final: {capsys.readouterr().out.strip()}"
     assert "train/smooth_loss" in metrics("run")[0]
+
+
+@pytest.mark.parametrize("release", [THIRD])
+@pytest.mark.parametrize("name", ["ppo_continuous", "iql_finetune"])
+def test_a_run_of_an_edited_copy_plays_and_exports_as_that_copy(name, capsys):
+    folder = Path("copies", name)
+    play.play(play.Options(folder))
+    shown = re.search(r"return (\S+) over 2 episodes", capsys.readouterr().out)
+    assert float(shown[1]) == pytest.approx(
+        read_json(folder / "result.json")["return_mean"], abs=0.1
+    )
+    play.play(play.Options(folder, export=Path("today.pt2")))
+    obs = np.float32([[1, 0, 5], [0, 1, -5]])
+    actions = torch.export.load("today.pt2").module()(torch.from_numpy(obs))
+    parents = script(PPO if "ppo" in name else FINE_TUNING).load_policy(folder)(obs)
+    assert not np.allclose(actions, parents, atol=1e-4)

@@ -12,7 +12,7 @@ import pytest
 
 from helpers import train
 from onefile_rl import runs as package_runs
-from onefile_rl.checksums import SHA256
+from onefile_rl.readers.checksums import SHA256
 from onefile_rl.tools._report import labels as labelling
 from onefile_rl.tools._report import plots, results
 from reporting import drawn, figures, in_sweep, make_run, points, table, whole, written
@@ -117,7 +117,7 @@ def test_a_preset_is_one_method_across_tasks_and_a_flag_is_another():
 
 
 def test_the_report_knows_every_incidental_flag():
-    assert package_runs.INCIDENTAL <= labelling.INCIDENTAL | labelling.PLACING
+    assert package_runs.flags.INCIDENTAL <= labelling.INCIDENTAL | labelling.PLACING
 
 
 def test_kinds_of_score_stay_apart_and_returns_are_not_averaged():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from onefile_rl.checksums import SHA256
 from onefile_rl.messages import UserError
+from onefile_rl.readers.checksums import SHA256
 from onefile_rl.tools._report import published, spreadsheet
 from reporting import make_run, table, written
 

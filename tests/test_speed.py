@@ -21,7 +21,7 @@ def test_each_script_takes_its_workloads_flags(benchmark, tmp_path):
     for name, work in benchmark.WORKLOADS.items():
         if name != "loading":
             flags = [*benchmark.script_flags(work, tmp_path), *benchmark.MODES["eager"]]
-            assert runs.parse(script(work.script).Args, flags).log_every == work.log_every
+            assert runs.flags.parse(script(work.script).Args, flags).log_every == work.log_every
 
 
 def test_a_script_is_timed_and_a_missing_rival_is_named(benchmark, tmp_path, monkeypatch, capsys):

@@ -6,7 +6,8 @@ import pytest
 
 from onefile_rl import tasks
 from onefile_rl.messages import UserError
-from onefile_rl.tasks import d4rl, own
+from onefile_rl.tasks import environments
+from onefile_rl.tasks.benchmarks import d4rl
 
 
 def excerpt(data, name):
@@ -168,5 +169,5 @@ def test_a_mujoco_on_which_the_physics_is_not_known_to_hold_is_refused(monkeypat
 
 
 def test_gymnasium_robotics_builds_on_this_mujoco_with_the_block_on_the_table():
-    obs, _ = own.make_own("FetchPush-v4").reset(seed=0)
+    obs, _ = environments.make_own("FetchPush-v4").reset(seed=0)
     assert obs["achieved_goal"][2] == pytest.approx(0.425, abs=0.002)

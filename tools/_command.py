@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import tyro
 
+from onefile_rl.messages import UserError
+
 Options = TypeVar("Options")
 
 
@@ -19,9 +21,7 @@ def plain_errors() -> Iterator[None]:
         yield
     except BrokenPipeError:  # as with `| head`
         sys.exit(1)
-    except Exception as error:  # a stored or frozen script has a UserError of its own
-        if not (isinstance(error, OSError) or type(error).__name__ == "UserError"):
-            raise
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

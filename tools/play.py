@@ -27,6 +27,9 @@ import tyro
 
 from onefile_rl import files, runs
 from onefile_rl.messages import UserError, blame, nearest
+from onefile_rl.runs.evaluation import describe
+from onefile_rl.runs.flags import check_ranges
+from onefile_rl.runs.flags import settings as flag_values
 from onefile_rl.tools._command import run_tool
 from onefile_rl.tools._play.export import export
 from onefile_rl.tools._play.saved import Saved
@@ -90,7 +93,7 @@ class Camera(gym.Wrapper):
 
 
 def record(run: Saved, options: Options, path: Path) -> str:
-    if "actions" in run.spaces:
+    if run.spaces["actions"]:
         raise UserError("--record is for continuous actions; use tools/record_atari.py --run")
     args = run.args
     source = {"script": run.config["script"], "trained_on": run.config["dataset"], "env": args.env}
@@ -137,7 +140,7 @@ def film(run: Saved, options: Options, path: Path) -> str:
 def change_settings(run: Saved, settings: tuple[str, ...]) -> None:
     """Each NAME=VALUE is read as the script reads that flag."""
     flags = []
-    known = runs.settings(run.args)
+    known = flag_values(run.args)
     for setting in settings:
         name, _, value = setting.lstrip("-").partition("=")
         name = name.replace("-", "_")
@@ -151,7 +154,7 @@ def change_settings(run: Saved, settings: tuple[str, ...]) -> None:
 
 
 def check(options: Options) -> None:
-    runs.check_ranges(options)
+    check_ranges(options)
     if options.noise and not options.record:
         raise UserError("--noise goes with --record")
     if options.video and options.video.suffix.lower() not in (".mp4", ".gif"):
@@ -186,7 +189,7 @@ def play(options: Options) -> None:
         result = run.evaluate(options.episodes)
         if ends := (run.config["dataset"] or {}).get("reference_returns"):  # its file may be gone
             result["score"] = 100 * (result["return_mean"] - ends[0]) / (ends[1] - ends[0])
-        print(runs.describe(result))
+        print(describe(result))
 
 
 if __name__ == "__main__":

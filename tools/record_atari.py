@@ -17,9 +17,10 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from onefile_rl import files, runs
+from onefile_rl import files, runs, tasks
+from onefile_rl.data.atari import parse_name
 from onefile_rl.runs import UserError
-from onefile_rl.tasks import atari
+from onefile_rl.runs.flags import check_ranges
 from onefile_rl.tools._command import run_tool
 from onefile_rl.tools._play.saved import Saved
 
@@ -78,9 +79,9 @@ def write_shard(folder: Path, number: int, frames: IO[bytes], rows: list[tuple])
             np.save(file, column)
 
 
-def load_player(folder: Path, env: gym.Env) -> atari.Policy:
+def load_player(folder: Path, env: gym.Env) -> tasks.Policy:
     run = Saved(folder)
-    if run.spaces.get("actions") != gym.spaces.flatdim(env.action_space):
+    if run.spaces["actions"] != gym.spaces.flatdim(env.action_space):
         raise UserError(f"{folder} was trained on {run.args.env}, which has other actions")
     return run.policy
 
@@ -117,12 +118,12 @@ def play(policy: Any, env: gym.Env, frames: IO[bytes], out: Path, options: Optio
 
 
 def record(options: Options) -> list[float]:
-    runs.check_ranges(options)
-    game, _, _ = atari.parse_name(options.env)
+    check_ranges(options)
+    game, _, _ = parse_name(options.env)
     folder = options.out.expanduser() / game / "1" / "replay_logs"
     if any(folder.glob("*.gz")):
         raise UserError(f"{folder} already holds shards; choose another --out")
-    with atari.make_env(game) as env:
+    with tasks.make_env(game) as env:
         policy = load_player(options.run, env) if options.run else BallFollower(game, env)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as frames:

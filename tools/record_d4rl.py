@@ -24,7 +24,8 @@ from tqdm import tqdm
 from onefile_rl import files, runs, tasks
 from onefile_rl.files import Json
 from onefile_rl.messages import UserError
-from onefile_rl.tasks.catalog import ADROIT, GOAL_NAMES, LOCOMOTION
+from onefile_rl.runs.flags import check_ranges
+from onefile_rl.tasks.benchmarks.catalog import ADROIT, GOAL_NAMES, LOCOMOTION
 from onefile_rl.tools._command import run_tool
 from onefile_rl.tools._record.policies import StoredPolicy
 from onefile_rl.tools._record.waypoints import episode_rows, play_maze, play_pointmaze
@@ -100,7 +101,7 @@ def write_rows(file: h5py.File, rows: Iterator[Json], count: int) -> None:
 
 def record(options: Options) -> np.ndarray:
     """Returns the returns of the episodes that were finished."""
-    runs.check_ranges(options)
+    check_ranges(options)
     out = options.out.expanduser()
     if out.exists():
         raise UserError(f"{out} already exists; choose another --out")

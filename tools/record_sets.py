@@ -18,7 +18,7 @@ import tyro
 from onefile_rl import files, runs, tasks
 from onefile_rl.files import Json
 from onefile_rl.messages import UserError
-from onefile_rl.tasks.replaying import Progress, Task
+from onefile_rl.runs.flags import check_ranges
 from onefile_rl.tools._command import run_tool
 from onefile_rl.tools._play.saved import Saved
 from onefile_rl.tools.record_d4rl import write_rows
@@ -81,22 +81,28 @@ def as_stored(row: Json, policy: tasks.Policy) -> Json:
     return stored | {"actions": policy.to_task(stored["actions"]).ravel()}
 
 
+def play(collector: tasks.Collector, policy: tasks.Policy) -> Iterator[Json]:
+    while True:
+        obs = collector.observe()
+        action = policy(obs)
+        step = collector.step(action)
+        terminal = step.dataset_terminal[0]
+        row = (obs[0], action.ravel(), step.dataset_reward[0], step.next_obs[0], terminal)
+        yield dict(zip(KEYS.values(), [*row, step.ended[0] and not terminal], strict=True))
+
+
 def record(options: Options) -> None:
-    runs.check_ranges(options)
+    check_ranges(options)
     paths = {name: options.out.expanduser() / f"{name}.hdf5" for name in SETS}
     if taken := [path for path in paths.values() if path.exists()]:
         raise UserError(f"{taken[0]} already exists; choose another --out")
     run = Saved(options.run.expanduser())
-    if not (hasattr(run.script, "take_step") and (run.folder / "result.json").exists()):
-        raise UserError(f"{run.folder} is not a finished run of sac_continuous.py")
     saved = runs.read_checkpoint(run.folder)["agent"]
     saved = {name.removeprefix("(buffer)."): x for name, x in saved.items()}
+    if "columns.timeout" not in saved or not (run.folder / "result.json").exists():  # its rows
+        raise UserError(f"{run.folder} is not a finished run of sac_continuous.py")
     policies, notes = choose(run, saved, options)
     notes |= {"regenerated": True} if tasks.is_benchmark(run.args.env) else {}
-
-    def play(task: Task, policy: tasks.Policy) -> Iterator[Json]:
-        while True:
-            yield as_stored(run.script.take_step(task, policy, policy.agent.explore)[0], policy)
 
     with contextlib.ExitStack() as stack:  # all five appear, or none
         sets = {}
@@ -106,8 +112,8 @@ def record(options: Options) -> None:
             sets[name].update({f"metadata/{key}": value for key, value in notes.items()})
         for k, policy in enumerate(policies):
             seed = run.args.seed + (k + 1) * 2**32  # which no run has, so the episodes are new
-            with contextlib.closing(Task(run.make_env, seed, Progress())) as task:
-                write_rows(sets[SETS[k]], play(task, policy), options.rows)
+            with tasks.Collector(run.make_env, run.spaces, seed) as collector:
+                write_rows(sets[SETS[k]], play(collector, policy), options.rows)
         replay = ({x: saved[f"columns.{x}"][k] for x in KEYS} for k in range(notes["medium_step"]))
         rows = (as_stored(row, run.policy) for row in replay)
         write_rows(sets["medium-replay"], rows, notes["medium_step"])

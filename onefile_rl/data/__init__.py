@@ -1,7 +1,9 @@
-"""Datasets, from the download to the transitions that a script learns from.
+"""A task's dataset, as a script learns from it.
 
-download, arrays and minari deal in files, know no task, and serve the benchmarks' `get_dataset`.
-loading makes the task, and puts its data through episodes and matching.
+This is where the two meet: `readers` turns files into arrays, `tasks` makes the task, and the data
+is checked against it here. `data.atari` does the same for frames.
 """
 
 from .loading import Dataset, load
+
+__all__ = ["Dataset", "load"]

@@ -1,36 +1,28 @@
-"""Recorded Atari frames, from DQN Replay's shards or from a Minari dataset."""
+"""An Atari game's recorded frames, as a script learns from them."""
 
-import contextlib
-import gzip
 import hashlib
 import os
 import re
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import cv2
-import gymnasium as gym
 import numpy as np
-from tqdm import tqdm
 
 from ..files import Json
-from ..limits import check_memory
-from ..messages import UserError, blame, say
-from ..tasks.atari import GAMES, is_minari, make_env, open_minari, parse_name
-from . import minari
+from ..messages import UserError, blame, nearest, say
+from ..readers import minari
+from ..readers.atari import Part, Shard, list_shards, read_minari, read_shards
+from ..tasks import Spaces, make_env, spec
+from ..tasks.benchmarks.catalog import atari_game, atari_games
 
-COLUMNS = ("observation", "action", "reward", "terminal")
-SHARD_FILE = re.compile(rf"(?:\$store\$_)?({'|'.join(COLUMNS)})(?:_ckpt\.(\d+))?\.gz")
-Shard = dict[str, Path]  # a file for each column
-Part = list[np.ndarray]  # the actions, rewards and terminals of an episode or a shard
+__all__ = ["Dataset", "load"]
+NAMED_SHARDS = {"mixed": 1, "medium": 10, "expert": 50}
 
 
 class Dataset:
     """Every frame once, in time order. A shard starts in mid-game, unlike a whole episode."""
 
-    spaces: Json
+    spaces: Spaces
     source: Json  # its name and checksum
 
     def __init__(self, frames: np.ndarray, parts: list[Part], whole_episodes: bool) -> None:
@@ -60,15 +52,17 @@ def load(
     env: str, path: str | None, fraction: float, shards: tuple[int, ...] | None, run: int | None
 ) -> Dataset:
     """The first `fraction` of each shard. Without `shards` and `run`, the name `env` chooses."""
-    if path and minari.find(path) and not is_minari(env):  # each kind has its own emulator
-        raise UserError(f"{path} is a Minari dataset; give its id as --env")
-    with make_env(env, path) as game:
-        actions = gym.spaces.flatdim(game.action_space)
-    if is_minari(env):
+    is_minari = "/" in env and not env.startswith("ALE/")
+    if is_minari:
         frames, parts = read_minari(open_minari(env, path), fraction)
+    elif minari.find(path):  # each kind has its own emulator
+        raise UserError(f"{path} is a Minari dataset; give its id as --env")
     else:
         frames, parts = read_shards(find_shards(env, path, shards, run), fraction)
+    with make_env(env, path) as game:
+        spaces = spec.from_env(game, discrete=True)
 
+    actions = spaces["actions"]
     name = Path(path).name if path else env
     digest = hashlib.sha256(frames.data)
     for action, reward, terminal in parts:
@@ -77,56 +71,40 @@ def load(
         if not np.isfinite([reward, terminal]).all():
             raise UserError(f"{name} has NaN or infinity in its rewards or terminals; repair it")
         digest.update(np.array([action, reward, terminal], np.float32).data)
-    dataset = Dataset(frames, parts, whole_episodes=is_minari(env))
-    dataset.spaces = {"actions": actions}
+    dataset = Dataset(frames, parts, whole_episodes=is_minari)
+    dataset.spaces = spaces
     dataset.source = {"name": name, "sha256": digest.hexdigest()}
+    stacks = np.stack([dataset.rows, dataset.age[dataset.rows]])
+    dataset.source["transitions"] = hashlib.sha256(stacks.data).hexdigest()
     counts = f"{(dataset.age == 0).sum():,} episodes, {len(dataset.rows):,} transitions"
     mean = f"{dataset.returns.mean():.1f}" if len(dataset.returns) else "unknown"
     say(f"dataset: {name} ({counts}, mean return {mean})")
     return dataset
 
 
-def allocate_frames(rows: int) -> np.ndarray:
-    remedy = f"lower --fraction or choose fewer --shards, which now give {rows:,} frames"
-    check_memory(1.1 * rows * 84 * 84, remedy)
-    return np.empty((rows, 84, 84), np.uint8)
+def open_minari(name: str, dataset: str | None) -> Any:
+    from minari import MinariDataset
+
+    folder = minari.find(dataset) if dataset else minari.fetch(name)
+    if not folder:
+        raise UserError(f"{dataset} is no Minari dataset, as {name} needs")
+    with blame(f"cannot use {folder}"):
+        source = MinariDataset(folder)
+    if (shape := source.observation_space.shape) != (210, 160, 3):
+        raise UserError(f"{folder} has observations of shape {shape}, not raw Atari frames")
+    return source
 
 
-def read_minari(source: Any, fraction: float) -> tuple[np.ndarray, list[Part]]:
-    """Raw frames made grey and small, as AtariPreprocessing does it in evaluation."""
-    frames = allocate_frames(round(fraction * source.total_steps))
-    parts = []
-    filled = 0
-    with blame(f"{source.storage.data_path} is truncated or damaged; copy it again"):
-        for episode in source:
-            rows = min(len(episode.actions), len(frames) - filled)
-            for k in range(rows):
-                grey = cv2.cvtColor(episode.observations[k], cv2.COLOR_RGB2GRAY)
-                frames[filled + k] = cv2.resize(grey, (84, 84), interpolation=cv2.INTER_AREA)
-            columns = (episode.actions, episode.rewards, episode.terminations)
-            parts.append([column[:rows] for column in columns])
-            filled += rows
-            if filled == len(frames):
-                break
-    return frames[:filled], parts
-
-
-def list_shards(root: Path, game: str) -> dict[str, dict[int, Shard]]:
-    """By run and number, in DQN Replay's own layout or d4rl-atari's, anywhere under the folder."""
-    runs: dict[str, dict[int, Shard]] = {}
-    for folder, _, names in os.walk(root, followlinks=True):
-        for path in (Path(folder, name) for name in names):
-            match = SHARD_FILE.fullmatch(path.name)
-            games_in_path = {GAMES.get(part.lower()) for part in path.parts[-4:-1]}
-            if not match or games_in_path - {None, game}:
-                continue
-            label = match[2] or path.parent.name
-            number = int(label) if label.isdecimal() else 0
-            shard = runs.setdefault(path.parents[1].name, {}).setdefault(number, {})
-            other = shard.setdefault(match[1], path).parent
-            if other.parent != path.parents[1]:
-                raise UserError(f"{other} and {folder} both have shard {number}; narrow --dataset")
-    return runs
+def parse_name(name: str) -> tuple[str, int | None, int | None]:
+    """The game, and the run and shard of DQN Replay if the name gives them."""
+    game = atari_game(name)
+    if not game:
+        names = [f"{known}-{kind}-v0" for known in atari_games() for kind in NAMED_SHARDS]
+        hint = nearest(name.lower(), [*atari_games(), *names])
+        raise UserError(f"--env {name} is no Atari game or dataset.{hint}")
+    if named := re.search(r"-(mixed|medium|expert)-v([0-4])$", name):
+        return game, int(named[2]) + 1, NAMED_SHARDS[named[1]]
+    return game, None, None
 
 
 def find_shards(
@@ -138,7 +116,7 @@ def find_shards(
     root = Path(place).expanduser().absolute()
     if (root / game).is_dir() or not path:
         root = root / game
-    runs = list_shards(root, game)
+    runs = list_shards(root, atari_games().keys() - {game.lower()})
     numbered = any(name.isdigit() for name in runs)
     shards = runs.get(str(run) if run and numbered else min(runs, default=""), {})
 
@@ -154,63 +132,3 @@ def find_shards(
             f"tools/record_atari.py --env {game.lower()} --out DIR"
         )
     return [shards[number] for number in wanted]
-
-
-@contextlib.contextmanager
-def open_array(path: Path) -> Iterator[tuple[gzip.GzipFile, tuple[int, ...], np.dtype]]:
-    """A gzipped .npy, opened at its first row, with its shape and type."""
-    npy = np.lib.format
-    try:
-        with gzip.open(path) as stream:
-            is_first_version = npy.read_magic(stream) == (1, 0)
-            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, fortran, dtype = read(stream)
-            if not shape or fortran or dtype.kind not in "biuf":
-                raise ValueError("it does not hold rows of numbers")
-            yield stream, shape, dtype
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise UserError(f"{path} is truncated or damaged ({error}); copy it again") from error
-
-
-def count_rows(shard: Shard) -> int:
-    """From the headers alone."""
-    some_file = next(iter(shard.values()))
-    rows = {}
-    for column in COLUMNS:
-        if column not in shard:
-            raise UserError(f"the shard of {some_file} has no {column} file")
-        with open_array(shard[column]) as (_, shape, dtype):
-            rows[column] = shape[0]
-        row = tuple(size for size in shape[1:] if size != 1)
-        found = f"{shard[column]} holds {dtype} rows of shape {shape[1:]}"
-        if column == "observation" and (row != (84, 84) or dtype != np.uint8):
-            raise UserError(f"{found}, where DQN Replay has 84×84 uint8 frames")
-        if column != "observation" and row:
-            raise UserError(f"{found}, where DQN Replay has single numbers")
-    if len(set(rows.values())) > 1:
-        raise UserError(f"{some_file} and the files beside it have unequal lengths: {rows}")
-    return rows["observation"]
-
-
-def read_rows(path: Path, rows: int, out: np.ndarray | None = None) -> np.ndarray:
-    """Decompress the first rows and no more, a piece at a time, into the array that keeps them."""
-    with open_array(path) as (stream, shape, dtype):
-        out = np.empty(rows, dtype) if out is None else out
-        raw = out.reshape(-1).view(np.uint8)
-        for piece in np.array_split(raw, 1 + len(raw) // 2**24):
-            if stream.readinto(piece.data) < len(piece):
-                raise EOFError("it ends early")
-        if rows == shape[0]:
-            stream.read(1)  # at the end of the file, gzip tests its checksum
-    return out
-
-
-def read_shards(shards: list[Shard], fraction: float) -> tuple[np.ndarray, list[Part]]:
-    sizes = [round(fraction * count_rows(shard)) for shard in shards]
-    frames = allocate_frames(sum(sizes))
-    places = np.split(frames, np.cumsum(sizes)[:-1])
-    parts = []
-    for shard, place in zip(tqdm(shards, unit="shard", disable=None), places, strict=True):
-        read_rows(shard["observation"], len(place), place)
-        parts.append([read_rows(shard[column], len(place)) for column in COLUMNS[1:]])
-    return frames, parts

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from .episodes import check_order
+from ..readers.episodes import check_order
 
 EPISODES = 32
 STEPS = 30  # from the start of each

@@ -1,12 +1,11 @@
-"""Flags and presets, the run folder and its identity, checkpoints, logs and evaluation workers."""
+"""Flags and presets, the run folder, checkpoints, logs and evaluation. See docs/api.md."""
 
+from ..files import write
 from ..generators import seed_everything
 from ..limits import check_memory
 from ..messages import UserError, say
-from .evaluation import Figures, cpu_copy, describe, evaluation_seeds, in_parallel, summarize
+from .evaluation import Figures, cpu_copy, evaluation_seeds, in_parallel, summarize
 from .flags import (
-    INCIDENTAL,
-    SCORING,
     Count,
     Episodes,
     Flags,
@@ -16,15 +15,45 @@ from .flags import (
     Presets,
     Weight,
     apply_preset,
-    check_ranges,
     fill,
-    given,
-    parse,
-    settings,
 )
-from .identity import identify
 from .logs import spread
+from .pretrained import place_switch, with_offline_figures
 from .run import Run
 from .start import main, set_up
 from .state import load_checkpoint, load_pretrained
-from .stored import blank_batch, load_settings, read_checkpoint, read_json, stored_settings
+from .stored import blank_batch, load_settings, read_checkpoint
+
+__all__ = [
+    "Count",
+    "Episodes",
+    "Figures",
+    "Flags",
+    "Fraction",
+    "Origin",
+    "Positive",
+    "Presets",
+    "Run",
+    "UserError",
+    "Weight",
+    "apply_preset",
+    "blank_batch",
+    "check_memory",
+    "cpu_copy",
+    "evaluation_seeds",
+    "fill",
+    "in_parallel",
+    "load_checkpoint",
+    "load_pretrained",
+    "load_settings",
+    "main",
+    "place_switch",
+    "read_checkpoint",
+    "say",
+    "seed_everything",
+    "set_up",
+    "spread",
+    "summarize",
+    "with_offline_figures",
+    "write",
+]

@@ -1,7 +1,4 @@
-"""The code that decides a result: a script, the user's modules, and the package's computing parts.
-
-Its hash leaves out comments, docstrings and messages, and is the same under every Python.
-"""
+"""The code that a run computes with: a script, the user's modules, and some of the package."""
 
 import ast
 import contextlib
@@ -13,63 +10,59 @@ import os
 import re
 import sys
 import sysconfig
-import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+
+from ..hashing import canonical, digest, parse, text_hash
 
 PACKAGE = Path(__file__).resolve().parents[1]
-COMPUTING = ("tasks/*.py", "data/*.py", "speed/optimizers.py", "speed/flat.py")
+# The readers count by the transitions that they give, and a benchmark by the record of its task
+COMPUTING = ["tasks/environments", "tasks/wrappers", "tasks/goals", "tasks/collect", "tasks/policy"]
+COMPUTING += ["speed/optimizers", "speed/flat"]
+NOT_FOR_RUNS = {"tools", "samples", "offline", "online", "atari", "goal_conditioned"}
 DESCRIPTIONS = (".xml", ".urdf", ".yaml", ".yml", ".toml", ".json")
 INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
 Modules = dict[str, tuple[Path, bytes]]  # by dotted name
 first_read: dict[str, tuple[object, bytes]] = {}  # of each imported module: its spec and its text
 
 
-def canonical(node: Any) -> Any:
-    """A syntax tree as plain lists, without the empty fields that newer Pythons add."""
-    match node:
-        case list():
-            return [canonical(each) for each in node if not is_remark(each)]
-        case ast.Constant(value):
-            return ascii(value)
-        case ast.JoinedStr(values):  # some Pythons put empty texts between an f-string's fields
-            return ["f", *(canonical(x) for x in values if getattr(x, "value", None) != "")]
-        case ast.AST():
-            fields = [(name, canonical(value)) for name, value in ast.iter_fields(node)]
-            return [type(node).__name__, *(each for each in fields if each[1] not in (None, []))]
-    return node
+@functools.cache
+def package_files() -> dict[Path, bytes]:
+    """All of the package that a script may run, by its place beside that script."""
+    paths = [x for x in sorted(PACKAGE.rglob("[!.]*")) if x.is_file() and x.suffix != ".pyc"]
+    paths = [x for x in paths if x.relative_to(PACKAGE).parts[0] not in NOT_FOR_RUNS]
+    return {"onefile_rl" / path.relative_to(PACKAGE): path.read_bytes() for path in paths}
 
 
-def is_remark(node: Any) -> bool:
-    match node:
-        case ast.Expr(ast.Constant()):
-            return True
-        case ast.Expr(ast.Call(ast.Name("say") | ast.Attribute(ast.Name("runs"), "say"))):
-            return True
-    return False
+def names_in(tree: ast.AST) -> set[str]:
+    keys = {ast.Name: "id", ast.Attribute: "attr", ast.alias: "name"}
+    return {getattr(node, keys[type(node)]) for node in ast.walk(tree) if type(node) in keys}
 
 
 @functools.cache
-def text_hash(text: bytes) -> str:
-    return hashlib.sha256(ascii(canonical(ast.parse(text))).encode()).hexdigest()
+def definitions() -> list[tuple[set[str], set[str], str]]:
+    """Of each statement in the computing modules: the names that it sets and uses, and its code."""
+    found = []
+    for module in COMPUTING:
+        for node in parse(package_files()[Path(f"onefile_rl/{module}.py")]).body:
+            sets = {node.name} if hasattr(node, "name") else set()
+            sets = sets.union(*map(names_in, getattr(node, "targets", [])))
+            found.append((sets, names_in(node), ascii(canonical(node, ours=True))))
+    return found
 
 
 @functools.cache
-def package_hash() -> str:
-    paths = [path for pattern in COMPUTING for path in sorted(PACKAGE.glob(pattern))]
-    facts = tomllib.loads((PACKAGE / "tasks/facts.toml").read_text())
-    return "".join(text_hash(path.read_bytes()) for path in paths) + ascii(facts)
-
-
-@functools.cache
-def nodes_of(text: bytes) -> list[ast.AST]:
-    return list(ast.walk(ast.parse(text)))
+def used_of_package(*texts: bytes) -> str:
+    """A hash of the computing functions and classes that these texts name, however indirectly."""
+    names = {"make_env"}.union(*(names_in(parse(text)) for text in texts))
+    while more := {x for sets, uses, _ in definitions() if sets & names for x in uses} - names:
+        names |= more
+    return digest(code for sets, _, code in definitions() if sets & names)
 
 
 def imported_names(text: bytes, package: str) -> Iterator[str]:
     """Whatever a module may import, even inside a function or through an entry point's text."""
-    for node in nodes_of(text):
+    for node in ast.walk(parse(text)):
         match node:
             case ast.Import(aliases):
                 yield from (alias.name for alias in aliases)
@@ -147,7 +140,9 @@ class Source:
         return found
 
     def hash(self, env: str, *more: str) -> str:
-        return digest([text_hash(self.text), *hashes(self.modules(env)), package_hash(), *more])
+        modules = self.modules(env)
+        package = used_of_package(self.text, *(text for _, text in modules.values()))
+        return digest([text_hash(self.text), *hashes(modules), package, *more])
 
     def task_hash(self, env: str) -> str:
         modules = self.task_modules(env)
@@ -158,20 +153,8 @@ def hashes(modules: Modules) -> Iterator[str]:
     """Of each module, and of each model or settings file that it names and that can be found."""
     for name, (path, text) in sorted(modules.items()):
         yield name + text_hash(text)
-        for node in nodes_of(text):
+        for node in ast.walk(parse(text)):
             word = node.value if isinstance(node, ast.Constant) else None
             if isinstance(word, str) and word.endswith(DESCRIPTIONS):
                 places = filter(os.path.isfile, [path.parent / word.lstrip("/"), Path(word)])
                 yield from [hashlib.sha256(place.read_bytes()).hexdigest() for place in places][:1]
-
-
-def digest(texts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
-
-
-def own_modules(script: Path, env: str) -> dict[str, Path]:
-    return {name: path for name, (path, _) in Source(script).modules(env).items()}
-
-
-def code_hash(script: Path, env: str) -> str:
-    return Source(script).hash(env)

@@ -28,7 +28,6 @@ Presets = dict[str, dict[str, Any]]
 INCIDENTAL = {"dataset", "run_dir", "resume", "track", "log_every", "keep_every", "stop_after"}
 INCIDENTAL |= {"device", "threads", "compile", "cuda_graph", "subprocesses"}
 INCIDENTAL |= {"eval_every", "eval_episodes", "eval_workers"}
-SCORING = {"final_eval_episodes", "eval_epsilon", "eval_max_frames"}  # change only the final score
 
 
 class RemembersKeywords(type):
@@ -80,6 +79,10 @@ def flag_fields(args: Flags | type[Flags]) -> list[dataclasses.Field]:
     return [each for each in dataclasses.fields(args) if each.name != "implied"]
 
 
+def notes_on(flag: dataclasses.Field) -> tuple:
+    return getattr(flag.type, "__metadata__", ("",))
+
+
 def settings(args: Flags) -> Json:
     return {each.name: getattr(args, each.name) for each in flag_fields(args)}
 
@@ -90,6 +93,16 @@ def given(args: Flags) -> Json:
     chosen = {key: x for key, x in values if key not in args.implied or x != args.implied[key]}
     automatic = [each.name for each in flag_fields(args) if each.default == "auto"]
     return {key: x for key, x in chosen.items() if not (key in automatic and x == "auto")}
+
+
+def scoring(args: Flags) -> set[str]:
+    """The flags that change only the final score."""
+    marked = {each.name for each in flag_fields(args) if "scoring" in notes_on(each)}
+    return {"final_eval_episodes", *marked}
+
+
+def unhashed(args: Flags) -> set[str]:
+    return INCIDENTAL | scoring(args)
 
 
 def as_json(value: Any) -> Any:
@@ -132,7 +145,7 @@ def check_ranges(args: Any) -> None:
         if value is None:
             continue
         flag = "--" + each.name.replace("_", "-")
-        interval = str(getattr(each.type, "__metadata__", [""])[0])
+        interval = str(notes_on(each)[0])
         if re.fullmatch(r"[\[(]\S+, \S+[\])]", interval):
             low, high = map(float, interval[1:-1].split(","))
             above = value >= low if interval[0] == "[" else value > low

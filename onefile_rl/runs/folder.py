@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from ..attributes import held
 from ..files import Json, write
+from ..hashing import versions
 from ..messages import UserError, say
-from .flags import SCORING, Flags, as_json, given, settings
-from .identity import SIMULATORS, find_folder, identify, task_code, versions
+from .code import package_files
+from .flags import Flags, as_json, given, scoring, settings
+from .identity import find_folder, identify, task_code
 from .stored import FORMAT, read_json, stored_settings
 
 RUN_FILES = ("config.json", "script.py", "checkpoint.pt", "result.json")
 
 
 class Folder:
-    def __init__(self, args: Flags, spaces: Json, source: Json | None, buffer: object) -> None:
+    def __init__(self, args: Flags, spaces: Mapping, source: Json | None, buffer: object) -> None:
         self.args = args
-        identity = identify(args, source)
+        identity = identify(args, source, spaces)
         self.path = find_folder(args, identity)
         self.config: Json = {
             "format": FORMAT,
@@ -83,8 +85,8 @@ class Folder:
         prefix = f"before-change-{len(self.config['resumed_with_changes'])}"
         for name in filter(self.has, RUN_FILES):
             write(self.path / f"{prefix}.{name}", (self.path / name).read_bytes())
-        if self.has("modules"):
-            (self.path / "modules").rename(self.path / f"{prefix}.modules")
+        for name in filter(self.has, ("modules", "onefile_rl")):
+            (self.path / name).rename(self.path / f"{prefix}.{name}")
         (self.path / "result.json").unlink(missing_ok=True)
 
     def describe_in(self, place: Path) -> None:
@@ -94,17 +96,21 @@ class Folder:
         for name, (path, text) in self.args.script.modules(self.args.env).items():
             stem = f"{name}.__init__" if path.name == "__init__.py" else name
             write(place / "modules" / f"{stem.replace('.', '/')}.py", text)
+        for path, text in package_files().items():  # so that no upgrade can change the policy
+            (place / path).parent.mkdir(parents=True, exist_ok=True)
+            (place / path).write_bytes(text)
 
     def write_result(self, figures: Json) -> None:
         copied = ("format", "script", "args", "dataset", "resumed_with_changes")
         result = {key: self.config[key] for key in copied}
         result |= {"env": self.args.env, "seed": self.args.seed, **figures}
-        result["versions"] = versions("onefile-rl", "torch", "numpy", "minari", *SIMULATORS)
+        libraries = versions("onefile-rl", "torch", "numpy", "minari")
+        result["versions"] = libraries | self.config["identity"].get("simulators", {})
         write(self.path / "result.json", result)
 
     def was_scored_otherwise(self) -> bool:
         stored = read_json(self.path / "result.json")["args"]
-        return any(stored.get(key) != self.config["args"].get(key) for key in SCORING)
+        return any(stored.get(key) != self.config["args"].get(key) for key in scoring(self.args))
 
     def replace_score(self, figures: Json) -> None:
         path = self.path / "result.json"

@@ -1,43 +1,36 @@
 """What decides a run's result, and so which folder is that run's."""
 
 import contextlib
-import functools
 import hashlib
-import importlib.metadata
 import inspect
 import json
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
 from ..files import Json
+from ..hashing import digest
 from ..messages import UserError, say
 from . import code
-from .flags import INCIDENTAL, SCORING, AnyFlags, Flags, as_json, fill, given, origins, settings
+from .flags import AnyFlags, Flags, as_json, fill, given, origins, settings, unhashed
 from .state import raw_bytes
 from .stored import read_checkpoint, read_json, stored_settings
 
-UNHASHED = INCIDENTAL | SCORING
-SIMULATORS = ("gymnasium", "gymnasium-robotics", "mujoco", "ale-py", "ogbench")
+DECIDING_FACTS = ("transitions", "task_version", "simulators", "benchmark_code")
 
 
-@functools.cache
-def versions(*libraries: str) -> dict[str, str]:
-    found = {name: list(importlib.metadata.distributions(name=name)) for name in libraries}
-    return {name: each[0].version for name, each in found.items() if each}
-
-
-def identify(args: Flags, source: Json | None) -> Json:
+def identify(args: Flags, source: Json | None, spaces: Mapping[str, Any]) -> Json:
     """The settings, the code, the data, the simulators, and the runs that this one starts from."""
-    identity = {key: value for key, value in settings(args).items() if key not in UNHASHED}
+    identity = {key: value for key, value in settings(args).items() if key not in unhashed(args)}
     identity["code"] = code_of(args)
     identity["data"] = source and source["sha256"][:16]
-    if source and "task_version" in source:
-        identity["task_version"] = source["task_version"]
-    identity["simulators"] = versions(*SIMULATORS)
+    facts = {**(source or {}), **spaces}
+    identity |= {key: facts[key] for key in DECIDING_FACTS if key in facts}
     for flag, folder in origins(args).items():
         identity[f"{flag}_weights"] = weights_of(folder, args, flag)
     return as_json(identity)
@@ -60,7 +53,7 @@ def task_code(args: Flags) -> str:
         for function in [made, *(x for _, x in inspect.getmembers(made, inspect.isfunction))]:
             with contextlib.suppress(OSError, TypeError):
                 texts.append(inspect.getsource(function))
-    return code.digest(texts)
+    return digest(texts)
 
 
 def own_maker(env: str) -> str | type | None:
@@ -80,16 +73,16 @@ def weights_of(folder: Path, args: Flags, flag: str) -> str | None:
             if config["args"].get(flag) == getattr(args, flag):
                 return config["identity"].get(f"{flag}_weights")
         raise UserError(f"--{flag} {folder} is not a run folder with a checkpoint.pt")
-    digest = hashlib.sha256()
+    checksum = hashlib.sha256()
     for name, tensor in sorted(read_checkpoint(folder)["agent"].items()):
-        digest.update(name.encode())
-        digest.update(raw_bytes(tensor).numpy().data)
-    return digest.hexdigest()[:16]
+        checksum.update(name.encode())
+        checksum.update(raw_bytes(tensor).numpy().data)
+    return checksum.hexdigest()[:16]
 
 
-def default_folder(args: Flags, digest: str) -> Path:
+def default_folder(args: Flags, suffix: str) -> Path:
     env = re.sub(r"[^\w.-]", "_", args.env)
-    return Path("runs", args.script.path.stem, env, f"seed{args.seed}-{digest}")
+    return Path("runs", args.script.path.stem, env, f"seed{args.seed}-{suffix}")
 
 
 def earlier_runs(args: Flags) -> dict[Path, Json]:
@@ -110,7 +103,7 @@ def same_flags(args: Flags, config: Json) -> bool:
     """Whether a stored run agrees on every setting that was given, then or now."""
     now = as_json(settings(args))
     then = as_json(stored_settings(config, type(args)))
-    named = (given(args).keys() | config.get("flags", {}).keys()) - UNHASHED
+    named = (given(args).keys() | config.get("flags", {}).keys()) - unhashed(args)
     return all(now.get(key) == then.get(key) for key in named)
 
 
@@ -122,7 +115,7 @@ def keep_stored_settings(args: AnyFlags) -> AnyFlags:
         if args.run_dir or (carries_on and same_flags(args, config)):
             if given(args).get("preset") not in (None, config["args"].get("preset")):
                 return args  # the user has asked for other settings
-            named = given(args).keys() | config.get("flags", {}).keys() | UNHASHED
+            named = given(args).keys() | config.get("flags", {}).keys() | unhashed(args)
             kept = {}
             for key, value in stored_settings(config, type(args)).items():
                 if key not in named and as_json(value) != as_json(getattr(args, key)):
@@ -149,5 +142,4 @@ def find_folder(args: Flags, identity: Json) -> Path:
                 return folder
             remedy = "--resume would carry it on"
             say(f"note: {folder} holds this run unfinished, from other code; {remedy}")
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return default_folder(args, digest[:8])
+    return default_folder(args, digest([json.dumps(identity, sort_keys=True)])[:8])

@@ -18,7 +18,7 @@ from ..generators import random_state
 from .flags import Flags
 
 
-class Witness:
+class ResumeCheck:
     def __init__(self, folder: Path, agent: nn.Module, args: Flags) -> None:
         self.path = folder / ".after-checkpoint.json"
         self.weights = dict(agent.named_parameters())

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import migration
 from ..attributes import CODE, Slot, held, slots_in, walk
 from ..files import Json, write
 from ..generators import random_state, set_random_state
@@ -29,6 +30,8 @@ def pack(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray | np.generic):
         return "array", torch.from_numpy(np.array(value))
+    if isinstance(value, bytearray):
+        return "bytes", torch.from_numpy(np.array(value, np.uint8))
     if isinstance(value, dict):
         return "dict", [pack(item) for item in value.items()]
     if type(value) in CONTAINERS.values():
@@ -44,6 +47,8 @@ def unpack(saved: Any, device: torch.device | str = "cpu") -> Any:
     kind, content = saved
     if kind == "array":
         return content.numpy()[()]
+    if kind == "bytes":
+        return bytearray(content.numpy())
     return CONTAINERS[kind]([unpack(item, device) for item in content])
 
 
@@ -90,7 +95,7 @@ def is_unsavable(value: Any) -> bool:
     """Whether it may have a state that cannot be looked into or packed, as an iterator has."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "biufc"
-    packed = (Tensor, int, float, str, *GENERATORS, *CONTAINERS.values())
+    packed = (Tensor, int, float, str, bytearray, *GENERATORS, *CONTAINERS.values())
     constant = (*CODE, type(None), torch.device, torch.dtype, np.dtype, Path, range, slice, bytes)
     return not (isinstance(value, packed + constant) or callable(value) or slots_in(value))
 
@@ -116,7 +121,7 @@ def fingerprint(packed: Any) -> Any:
     match packed:
         case Tensor():
             return id(packed)
-        case ("array", content):
+        case ("array" | "bytes", content):
             return content.shape, checksum(content)
         case (kind, content):
             return kind, [fingerprint(item) for item in content]
@@ -181,8 +186,9 @@ class State:
         slots = {slot.name: slot for slot in self.slots()}
         owners = {name: x.value for name, x in slots.items() if hasattr(x.value, "__dict__")}
         owners |= {prefix.removesuffix("."): root for prefix, root in self.roots.items()}
-        for name in state.get("changed" if to_train else "python", []):
-            value = unpack(state["python"][name], self.device)
+        names = state.get("changed" if to_train else "python", [])
+        values = {name: unpack(state["python"][name], self.device) for name in names}
+        for name, value in migration.collector_state(values, state.get("step", 0)).items():
             owner, _, attribute = name.rpartition(".")
             if name in slots:
                 put(slots[name], value)

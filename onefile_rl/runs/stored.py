@@ -2,12 +2,14 @@
 
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from .. import migration
 from ..files import Json
 from ..messages import UserError
 from .flags import AnyFlags, Flags, flag_fields, settings
@@ -42,20 +44,34 @@ def read_checkpoint(folder: Path) -> Json:
 def stored_settings(config: Json, kind: type[Flags]) -> Json:
     """A setting that the run is older than has its field's `former` value, or else its default."""
     defaults = settings(kind())
+    values = migration.settings(config, defaults)
     stored = {}
     for each in flag_fields(kind):
         default = defaults[each.name]
-        value = config["args"].get(each.name, each.metadata.get("former", default))
+        value = values.get(each.name, each.metadata.get("former", default))
         stored[each.name] = (
             tuple(value) if isinstance(default, tuple) and value is not None else value
         )
     return stored
 
 
-def load_settings(run_dir: str | Path, kind: type[AnyFlags]) -> tuple[AnyFlags, Json]:
-    """A run's `Args`, and its task's sizes and bounds."""
+def limit_workers(args: Flags, spaces: Mapping[str, Any]) -> None:
+    """If a task ignores its seed, each process's copy of it may play the same episodes."""
+    if spaces.get("seeding") in ("private", "none"):
+        args.eval_workers = 1
+
+
+def load_settings(run_dir: str | Path, kind: type[AnyFlags]) -> tuple[AnyFlags, Any]:
+    """A run's `Args`, and the record of its task."""
     config = read_json(Path(run_dir, "config.json").expanduser())
-    return kind(**stored_settings(config, kind)), config["spaces"]
+    args = kind(**stored_settings(config, kind))
+    spaces = migration.complete_record(config)
+    switch = config["args"].get("offline_steps")
+    is_old = "seeding" not in config["spaces"] and switch is not None
+    if is_old and read_checkpoint(Path(run_dir).expanduser())["step"] > switch:
+        spaces.pop("still", None)  # before 0.3, fine-tuning saw such a column raw from its switch
+    limit_workers(args, spaces)
+    return args, spaces
 
 
 def blank_batch(run_dir: str | Path, kind: type[AnyBatch]) -> AnyBatch:

@@ -3,3 +3,5 @@
 from .flat import FlatAdam, in_numpy
 from .optimizers import LastLinear, adam, descend
 from .updates import accelerate
+
+__all__ = ["FlatAdam", "LastLinear", "accelerate", "adam", "descend", "in_numpy"]

@@ -1,12 +1,27 @@
-"""Environments, their scores, and the policy's side of them.
+"""Environments and their scores, the record of a task, the collector and the policy.
 
-    env = tasks.make("antmaze-large-play-v2")
-    data = env.get_wrapper_attr("get_dataset")()
-
-facts.toml has the benchmarks' tables. A simulator is imported only when one of its tasks is made.
-docs/data.md describes what a task offers beyond Gymnasium's interface.
+docs/api.md describes these names, and docs/data.md what a task may offer beyond Gymnasium's
+interface. A simulator is imported only when one of its tasks is made.
 """
 
-from .catalog import NAMES, is_benchmark, preset_names, short_name
-from .offline import make, make_env, normalized_score
+from .benchmarks.catalog import NAMES, is_benchmark, preset_names
+from .collect import Collector, episode_seed
+from .environments import is_published, make, make_env, normalized_score
 from .policy import Policy
+from .spec import Spaces, action_bounds, read_spaces
+
+__all__ = [
+    "NAMES",
+    "Collector",
+    "Policy",
+    "Spaces",
+    "action_bounds",
+    "episode_seed",
+    "is_benchmark",
+    "is_published",
+    "make",
+    "make_env",
+    "normalized_score",
+    "preset_names",
+    "read_spaces",
+]

@@ -1,9 +1,9 @@
-"""Make 31e3672.tar.xz, which tests/test_release.py reads, with the code of that release.
+"""Make ccd3644.tar.xz, which tests/test_release.py reads, with the code of that release.
 
-    git worktree add ../release 31e3672 && make -C ../release install
+    git worktree add ../release ccd3644 && make -C ../release install
     ../release/.venv/bin/python tests/release/make.py
 
-That release's own tests/release/make.py made 24db3d4.tar.xz. In each archive:
+Each release's own tests/release/make.py made the archive of the one before it. In each archive:
 
     finished/       made-up data, and a run of each of COMMANDS in its default folder
     interrupted/    the same commands, stopped by a signal halfway
@@ -14,11 +14,13 @@ That release's own tests/release/make.py made 24db3d4.tar.xz. In each archive:
     my_idea.py      a user's copy of tc_iql_adroit.py
     index.json      the commands and folders
 
-The later one also has policy.pt2 from tools/play.py --export, and converted.hdf5 from
-tools/convert.py. A sweep stores absolute paths, for whose start the archive has @HERE@.
+From 31e3672 on there are also policy.pt2 from tools/play.py --export, and converted.hdf5 from
+tools/convert.py. ccd3644 has runs of edited copies in copies/. A sweep stores absolute paths, for
+whose start the archive has @HERE@.
 """
 
 import contextlib
+import gzip
 import io
 import json
 import shutil
@@ -29,15 +31,15 @@ import sys
 import tarfile
 import tempfile
 import time
-import zipfile
 from pathlib import Path
+from unittest import mock
 
+import h5py
 import numpy as np
 import torch
-import tyro
 
+from onefile_rl import runs
 from onefile_rl.tools import play, report
-from onefile_rl.tools._scripts import fake_data
 from onefile_rl.tools._scripts.shipped import ROOT, load_script
 
 OUT = Path(__file__).resolve().parent
@@ -45,17 +47,20 @@ OUT = Path(__file__).resolve().parent
 SMALL = "--hidden-dim 16 --device cpu --eval-episodes 1 --final-eval-episodes 2 --log-every 4"
 OFFLINE = f"--steps 24 --eval-every 10 --batch-size 32 {SMALL}"
 PENDULUM = f"--env Pendulum-v1 --dataset pendulum.hdf5 {OFFLINE}"
+ON_POLICY = (
+    "--env Pendulum-v1 --steps 512 --eval-every 192 --rollout-steps 64 --epochs 2 "
+    f"--num-minibatches 4 {SMALL}"
+)
 COMMANDS = {
     "offline/tc_iql_adroit.py": f"--env pen --dataset pen.hdf5 {OFFLINE}",
     "offline/rebrac.py": PENDULUM,
-    "offline/fql.py": f"--env maze2d-umaze-v1 --dataset maze2d.hdf5 {OFFLINE}",
     "offline/dt.py": f"{PENDULUM} --warmup-steps 2 --num-layers 1 --time-entries 40",
     "offline/iql_finetune.py": f"{PENDULUM} --offline-steps 6 --buffer-size 100",
-    "online/ppo_continuous.py": (
-        "--env Pendulum-v1 --steps 512 --eval-every 192 --rollout-steps 64 --epochs 2 "
-        f"--num-minibatches 4 {SMALL}"
-    ),
+    "online/ppo_continuous.py": ON_POLICY,
+    "online/rpo_continuous.py": ON_POLICY,
+    "online/sac_continuous.py": f"--env Pendulum-v1 --warmup-steps 4 {OFFLINE}",
     "atari/cql_atari.py": f"--env breakout --dataset frames --eval-max-frames 80 {OFFLINE}",
+    "goal_conditioned/gcbc.py": PENDULUM,
     "goal_conditioned/her_ddpg.py": (
         "--env FetchReach-v4 --steps 300 --eval-every 150 --num-envs 1 --updates-per-cycle 2 "
         f"--buffer-size 120 --batch-size 32 {SMALL}"
@@ -66,12 +71,24 @@ SWEEP = (
     f"--threads 1 -- --steps 200 --eval-every 50 --batch-size 32 {SMALL} --log-every 50"
 )
 IDEA = {
-    "class Args:\n": "class Args:\n    smooth_coef: Weight = 0.1  # keeps actions steady\n",
+    "    steps: Count": "    smooth_coef: Weight = 0.1  # keeps actions steady\n    steps: Count",
     "        self.actor_lr.fill_(": (
-        '        terms["smooth_loss"] = (self.actor(s2) - self.actor(s)).square().mean()\n'
+        '        terms["smooth_loss"] = F.mse_loss(self.actor(batch.next_obs), self.actor(obs))\n'
         '        actor_loss = actor_loss + args.smooth_coef * terms["smooth_loss"]\n'
         "        self.actor_lr.fill_("
     ),
+}
+# Copies whose policies differ from their parents', through a module that uses the package too
+HELPER = "from onefile_rl.tasks import online\n\nmake_env = online.make_env\nGAIN = 0.5\n"
+COPIES = {
+    "online/ppo_continuous.py": {
+        "make_env = online.make_env": "from mine import make_env",
+        "nn.Tanh()": "nn.Softsign()",
+    },
+    "offline/iql_finetune.py": {
+        "make_env = tasks.make_env": "from mine import GAIN\nmake_env = tasks.make_env",
+        "return self.actor(self.normalize(obs))": "return GAIN * self.actor(self.normalize(obs))",
+    },
 }
 
 
@@ -99,10 +116,16 @@ def random_play(name, episodes=3, length=15):
 
 def write_data(folder):
     folder.mkdir()
-    for name, env in dict(pen="pen", pendulum="Pendulum-v1", maze2d="maze2d-umaze-v1").items():
-        fake_data.write_hdf5(folder / f"{name}.hdf5", random_play(env))
-    rows = fake_data.atari_rows() | {"observation": blocky_frames(60)}
-    fake_data.write_shard(folder / "frames", rows)
+    for name, env in dict(pen="pen", pendulum="Pendulum-v1").items():
+        with h5py.File(folder / f"{name}.hdf5", "w") as file:
+            file.update(random_play(env))
+    rng = np.random.default_rng(0)
+    rows = dict(observation=blocky_frames(60), action=rng.integers(3, size=60))
+    rows |= dict(reward=rng.normal(size=60), terminal=np.arange(60) % 25 == 24)
+    (folder / "frames").mkdir()
+    for column, array in rows.items():
+        with gzip.open(folder / f"frames/$store$_{column}_ckpt.0.gz", "wb") as file:
+            np.save(file, array)
 
 
 def thin_encoder(script):
@@ -127,25 +150,21 @@ def thin_encoder(script):
     script.Encoder = Encoder
 
 
-def stop_halfway(script):
-    class Run(script.Run):
-        def advance(self, *arguments):
-            if self.step >= self.args.steps / 2:
-                signal.raise_signal(signal.SIGUSR1)
-            super().advance(*arguments)
-
-    script.Run = Run
+class StopsHalfway(runs.Run):
+    def advance(self, *arguments, **options):
+        if self.step >= self.args.steps / 2:
+            signal.raise_signal(signal.SIGUSR1)
+        super().advance(*arguments, **options)
 
 
-def train(name, folder, interrupt):
+def train(name, folder, interrupt, path=None):
     """Returns the run's folder, relative to `folder`."""
-    script = load_script(ROOT / name)
+    script = load_script(path or ROOT / name)
     if name.startswith("atari/"):
         thin_encoder(script)
-    if interrupt:
-        stop_halfway(script)
-    with contextlib.chdir(folder), contextlib.suppress(SystemExit):
-        script.train(tyro.cli(script.Args, args=COMMANDS[name].split()))
+    stopping = mock.patch.object(runs, "Run", StopsHalfway if interrupt else runs.Run)
+    with contextlib.chdir(folder), contextlib.suppress(SystemExit), stopping:
+        script.train(runs.parse(script.Args, COMMANDS[name].split()))
     (run,) = folder.glob(f"runs/{Path(name).stem}/*/seed0-*")
     assert (run / "checkpoint.pt").exists()
     assert (run / "result.json").exists() != interrupt
@@ -156,7 +175,7 @@ def act(name, run):
     """Arrays for acted.npz."""
     script = load_script(ROOT / name)
     policy = script.load_policy(run)
-    spaces = script.load_settings(run)[1]
+    spaces = runs.load_settings(run, script.Args)[1]
     rng = np.random.default_rng(0)
     if name.startswith("atari/"):
         candidates = blocky_frames(500, 4)
@@ -169,13 +188,15 @@ def act(name, run):
         torch.manual_seed(0)  # for a policy that samples
         return {f"{name}:obs": obs, f"{name}:actions": policy(obs)}
     goals = rng.normal(size=(8, spaces["goal_dim"])).astype(np.float32)
-    actor = load_script(ROOT / "goal_conditioned/her_actor.py").HERActor.load(run / "actor.pt")
-    return {
+    arrays = {
         f"{name}:obs": obs,
         f"{name}:goals": goals,
         f"{name}:actions": policy({"observation": obs, "desired_goal": goals}),
-        "actor.pt:actions": actor.get_action(obs, goals),
     }
+    if (run / "actor.pt").exists():
+        actor = load_script(ROOT / "goal_conditioned/her_actor.py").HERActor.load(run / "actor.pt")
+        arrays["actor.pt:actions"] = actor.get_action(obs, goals)
+    return arrays
 
 
 def report_figures(folder):
@@ -217,28 +238,32 @@ def convert(root):
     (root / "raw.npz").unlink()
 
 
-def drop_paths(program):
-    """A program keeps the place in the source of each of its operations."""
-    with zipfile.ZipFile(program) as file:
-        parts = {name: file.read(name) for name in file.namelist()}
-    with zipfile.ZipFile(program, "w") as file:
-        for name, content in parts.items():
-            for folder in (ROOT, Path(sys.prefix)) if name.endswith(".json") else ():
-                content = content.replace(bytes(folder), b".")
-            file.writestr(name, content)
-
-
-def users_copy(path):
-    text = (ROOT / "offline/tc_iql_adroit.py").read_text()
-    for old, new in IDEA.items():
-        assert text.count(old) == 1
+def users_copy(name, edits, path):
+    text = (ROOT / name).read_text()
+    for old, new in edits.items():
+        assert text.count(old) == 1, old
         text = text.replace(old, new)
     path.write_text(text)
+
+
+def runs_of_copies(root):
+    """Only the run folders are kept, so they must hold all of the user's code."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "work")
+        write_data(folder)
+        (folder / "mine.py").write_text(HELPER)
+        sys.path.append(str(folder))
+        for name, edits in COPIES.items():
+            path = folder / Path(name).name
+            users_copy(name, edits, path)
+            shutil.copytree(folder / train(name, folder, False, path), root / "copies" / path.stem)
 
 
 def pack(root, archive):
     with tarfile.open(archive, "w:xz", preset=9) as tar:
         for path in sorted(path for path in root.rglob("*") if path.is_file()):
+            if path.suffix == ".pyc":
+                continue
             content = path.read_bytes()
             for private in (root, ROOT, OUT, Path(sys.prefix)):
                 assert bytes(private) not in content, f"{path} names {private}"
@@ -250,25 +275,25 @@ def pack(root, archive):
 def make(root):
     write_data(root / "finished")
     write_data(root / "interrupted")
-    runs, acted = {}, {}
+    index, acted = {}, {}
     for name, command in COMMANDS.items():
         folder = train(name, root / "finished", interrupt=False)
         assert train(name, root / "interrupted", interrupt=True) == folder
-        runs[name] = {"command": command, "folder": str(folder)}
+        index[name] = {"command": command, "folder": str(folder)}
         acted |= act(name, root / "finished" / folder)
     np.savez(root / "acted.npz", **acted)
-    (root / "index.json").write_text(json.dumps({"runs": runs, "sweep": SWEEP}, indent=2))
+    (root / "index.json").write_text(json.dumps({"runs": index, "sweep": SWEEP}, indent=2))
 
     with contextlib.chdir(root / "finished"):
-        run = Path(runs["offline/rebrac.py"]["folder"])
+        run = Path(index["offline/rebrac.py"]["folder"])
         options = play.Options(run, 2, record=root / "recorded.hdf5", export=root / "policy.pt2")
-        play.play(load_script(run / "script.py"), options)
-    drop_paths(root / "policy.pt2")
+        play.play(options)
     report_figures(root / "finished")
     half_a_sweep(root)
     convert(root)
-    users_copy(root / "my_idea.py")
-    pack(root, OUT / "31e3672.tar.xz")
+    users_copy("offline/tc_iql_adroit.py", IDEA, root / "my_idea.py")
+    runs_of_copies(root)
+    pack(root, OUT / "ccd3644.tar.xz")
 
 
 if __name__ == "__main__":

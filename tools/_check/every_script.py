@@ -21,6 +21,7 @@ import torch
 
 from onefile_rl import runs
 from onefile_rl.messages import UserError
+from onefile_rl.runs.stored import read_json
 
 from .._command import new_parser
 from .._report.formats import markdown_lines, markdown_text
@@ -37,7 +38,7 @@ TIMES = ["Eager, ms", "Graphed, ms", "Compiled, ms"]
 LEGEND = f"""
 A figure of agreement is the distance from the eager run's weights, as a share of how far training
 moved them, in the network where that is largest. Above {TOLERANCE} it is a disagreement. Times are
-for one of --steps at the script's default sizes (Atari: batches of 32). The compiled run draws
+for one of --steps at the script's default sizes (Atari: batches of 8). The compiled run draws
 eager PyTorch's random numbers, which costs it a little speed. On a CPU, a replay stands in for the
 CUDA graph, and both devices are the CPU."""
 
@@ -74,7 +75,7 @@ class Trial(Runs):
         shutil.copytree(folder, self.scratch / f"{name}-stopped")
         distance = gap(folder, self.scratch / "Eager-stopped", self.scratch / "first")
         if not variables:
-            result = runs.read_json(self.train(name, {}, **settings) / "result.json")
+            result = read_json(self.train(name, {}, **settings) / "result.json")
             self.cells[f"{name}, ms"] = f"{1000 / result['steps_per_second']:.3g}"
         if not distance <= TOLERANCE:
             raise UserError(f"its weights are {distance:.2g} from the eager run's")

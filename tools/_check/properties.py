@@ -12,7 +12,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 from onefile_rl import runs
 from onefile_rl.files import Json
 from onefile_rl.messages import UserError
-from onefile_rl.tasks.replaying import Progress, Task
+from onefile_rl.runs.stored import read_json
 
 from .._play.saved import Saved
 from .._scripts import forked
@@ -63,7 +63,7 @@ def outcome(folder: Path) -> Json:
     state = {key: checkpoint[key] for key in ("agent", "optimizers", "step")}
     values = {keystr(path): value for path, value in tree_leaves_with_path(state)}
     values["metrics.jsonl"] = (folder / "metrics.jsonl").read_text()
-    values["the final returns"] = runs.read_json(folder / "result.json")["returns"]
+    values["the final returns"] = read_json(folder / "result.json")["returns"]
     return values
 
 
@@ -110,10 +110,7 @@ class Checker(Runs):
         self.require_fast_path()
 
     def task_repeats(self) -> bool:
-        def repeats() -> bool:
-            return Task(Saved(self.baseline, self.path).make_env, 0, Progress()).repeats
-
-        return forked.ask(repeats, self.path)
+        return read_json(self.baseline / "config.json")["spaces"]["seeding"] in ("seed", "global")
 
 
 COMPARISONS = [

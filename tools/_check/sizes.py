@@ -1,5 +1,6 @@
 """Flags that make any script's run short, and a task for it that needs no download."""
 
+import contextlib
 import dataclasses
 import re
 import tomllib
@@ -17,37 +18,45 @@ SIZES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 PHASE = 8  # steps
 
 
+def small_task(script: Any, takes_data: bool) -> str:
+    """The first of our tasks that the script can make."""
+    for name in SIZES["with_data" if takes_data else "without_data"]:
+        with contextlib.suppress(UserError), script.make_env(name):
+            return name
+    raise UserError("its make_env opens none of the usual small tasks; give --env")
+
+
 def short_run(path: Path, flags: list[str], scratch: Path, narrow: bool) -> list[str]:
-    """In a fork. The user's own flags win. A script's kind is that of the tasks it imports."""
+    """In a fork. The user's own flags win."""
     script = load_script(path)
     if not (hasattr(script, "train") and hasattr(getattr(script, "Args", None), "stop_after")):
         raise UserError(f"{path} lacks train, or Args(runs.Flags); start from a copy of a script")
     defaults: Json = {field.name: field.default for field in dataclasses.fields(script.Args)}
-    source = path.read_text()
-    imports = {getattr(x, "__name__", None) for x in vars(script).values()}
-    imports.add(script.make_env.__module__)
-    kinds = ["online", "goals", "atari"] + ["replaying"] * ("dataset" not in defaults)
-    kind = next((name for name in kinds if f"onefile_rl.tasks.{name}" in imports), "offline")
 
     # The length of a phase, and any other large count of steps
-    lengths = re.findall(r"\.phase\(.*?args\.(\w+)", source)
+    lengths = re.findall(r"\.phase\(.*?args\.(\w+)", path.read_text())
     for name, value in defaults.items():
         is_large = type(value) is int and value >= 1000
         lengths += [name] * (is_large and name.endswith(("_steps", "_updates")))
-    settings: Json = dict.fromkeys(lengths, PHASE) | SIZES["short"] | SIZES[kind]["short"]
+    takes_weights = any(Path(word.split("=")[-1], "checkpoint.pt").exists() for word in flags)
+    settings: Json = dict.fromkeys(lengths, PHASE) | SIZES["short"]
+    settings |= SIZES["narrow"] if narrow and not takes_weights else {}
+    for flag, companions in SIZES["beside"].items():
+        settings |= companions if flag in defaults else {}
+    if "batch_size" in settings and defaults.get("batch_size") is None:  # it follows from others
+        del settings["batch_size"]
 
     has_task = ":" in defaults["env"] or defaults.get("dataset")
     if not (has_task or value_of(flags, "env") or value_of(flags, "dataset")):
-        settings |= dict(env=SIZES[kind]["env"], dataset=ROOT / "samples/pen.hdf5")
-        if kind == "atari":
+        settings["env"] = small_task(script, "dataset" in defaults)
+        settings["dataset"] = ROOT / "samples/pen.hdf5"
+        if settings["env"] == "breakout":
             settings["dataset"] = scratch / "recording"
-            record_atari.record(record_atari.Options(settings["env"], settings["dataset"], 60))
-    if kind == "goals":
-        env: Any = script.make_env(value_of(flags, "env") or settings.get("env", defaults["env"]))
-        episode = env.spec.max_episode_steps or 50
+            record_atari.record(record_atari.Options("breakout", settings["dataset"], 60))
+    if "updates_per_cycle" in defaults:  # a cycle is whole episodes
+        with script.make_env(value_of(flags, "env") or settings.get("env", defaults["env"])) as env:
+            episode = env.spec.max_episode_steps or 50
         settings |= dict(steps=8 * episode, eval_every=4 * episode)
-    takes_weights = any(Path(word.split("=")[-1], "checkpoint.pt").exists() for word in flags)
-    settings |= SIZES[kind]["narrow"] if narrow and not takes_weights else {}
     given = {name for name in defaults if any(is_among(word, [name]) for word in flags)}
     own = {name: value for name, value in settings.items() if name in defaults.keys() - given}
     return spell(own) + without(flags, ["run_dir", "resume", "stop_after"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from onefile_rl.data.arrays import reading
+from onefile_rl.readers.arrays import reading
 
 Weights = dict[str, np.ndarray]
 LAYERS = ("fc0", "fc1", "last_fc", "last_fc_log_std")

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from onefile_rl.checksums import SHA256
 from onefile_rl.files import Json
 from onefile_rl.messages import UserError
+from onefile_rl.readers.checksums import SHA256
 
 from .runs import HUMAN, OGBENCH, Run, group
 

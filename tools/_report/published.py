@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from onefile_rl.checksums import SHA256
 from onefile_rl.messages import UserError
+from onefile_rl.readers.checksums import SHA256
 
 from . import FACTS, labels, spreadsheet
 from .comparison import Section

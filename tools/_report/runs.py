@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from onefile_rl import migration
 from onefile_rl.files import Json
 from onefile_rl.tools._sweep.manifest import Entry
 
@@ -33,7 +34,8 @@ HUMAN = Kind("Human-normalised score")
 OWN = Kind("Normalised score")  # by the reference returns of a user's own task or data
 SUCCESS = Kind("Success rate", "success_rate", 2)
 RETURN = Kind("Return", "return_mean")  # its scale differs from task to task
-KINDS = (D4RL, MINARI, OGBENCH, HUMAN, OWN, SUCCESS, RETURN)
+SCORES = dict(d4rl=D4RL, minari=MINARI, ogbench=OGBENCH, human=HUMAN, own=OWN)
+KINDS = (*SCORES.values(), SUCCESS, RETURN)
 
 
 def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -57,17 +59,14 @@ def reading(path: Path) -> Iterator[bytes]:
         raise Damaged(path, "it is damaged") from error
 
 
-def kind_of(result: Json, args: Json) -> Kind:
-    if result.get("score") is None:
-        return RETURN if result.get("success_rate") is None else SUCCESS
-    if "reference_returns" in (result.get("dataset") or {}):
-        return OWN
-    if "goal1_success" in result:  # on one of OGBench's names, or on a user's own task
-        return OGBENCH if result["env"].islower() and ":" not in result["env"] else SUCCESS
-    if "eval_max_frames" in args:
-        return HUMAN
-    signs = {":": OWN, "/": MINARI, "-singletask": OGBENCH}
-    return next((kind for sign, kind in signs.items() if sign in result["env"]), D4RL)
+def kind_of(result: Json, spaces: Json) -> Kind:
+    """A task without a kind of score may still have one, from its successes or from the script."""
+    kind = spaces["score_kind"] if "score_kind" in spaces else migration.score_kind(result)
+    if result.get("score") is not None and kind:
+        return SCORES[kind]
+    if result.get("success_rate") is not None:
+        return SUCCESS
+    return RETURN if result.get("score") is None else OWN
 
 
 class Run:
@@ -83,7 +82,7 @@ class Run:
             config = json.loads(content)
             identity = config["identity"]
             self.code: str = config.get("method_code", identity["code"])
-            self.task_code: str = config.get("task_code", "")  # of a user's own environment
+            self.task_code: str = config.get("task_code") or identity.get("benchmark_code", "")
             self.task_version = str(identity.get("task_version") or 1)
         with reading(path := folder / "result.json") as content:
             result = json.loads(content)
@@ -96,12 +95,14 @@ class Run:
             if "offline_steps" in result:  # with --pretrained, it is the parent's length
                 self.args["offline_steps"] = self.switch
             data = result.get("dataset") or {}
+            if "transitions" in data:  # another reader may make other ones of the same file
+                self.args["transitions"] = data["transitions"][:6]
             self.data, self.sha256 = data.get("name", ""), data.get("sha256", "")
             self.regenerated = bool(data.get("regenerated"))
             self.simulators = dict(identity.get("simulators") or result.get("versions", {}))
             self.weights = {key: identity.get(f"{key}_weights") for key in ("init", "pretrained")}
             self.changes = json.dumps(result.get("resumed_with_changes") or [])
-            self.kind = kind_of(result, self.args)
+            self.kind = kind_of(result, config.get("spaces", {}))
             self.score = float(result[self.kind.key])
             if not math.isfinite(self.score):
                 raise Damaged(path, f"its {self.kind.key} is {self.score}")

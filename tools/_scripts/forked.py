@@ -18,7 +18,7 @@ from onefile_rl.messages import UserError
 from .._command import plain_errors
 
 SLOW_IMPORTS = ["torch._dynamo", "torch.utils.tensorboard", "onefile_rl.runs", "onefile_rl.data"]
-SLOW_IMPORTS += ["onefile_rl.tasks.physics"]
+SLOW_IMPORTS += ["onefile_rl.tasks.benchmarks.physics"]
 OUR_FRAMES = r"(?s).*(<frozen runpy>|in load_script\n)[^\n]*\n"  # the start of a traceback
 
 
@@ -40,7 +40,7 @@ def warm_up() -> None:
     before = set(os.environ)
     for name in SLOW_IMPORTS:
         importlib.import_module(name)
-    sys.modules["onefile_rl.runs.code"].package_hash()  # once, for all the forks
+    sys.modules["onefile_rl.runs.code"].definitions()  # once, for all the forks
     for name in set(os.environ) - before:  # PyTorch's default cache would pass for the user's own
         del os.environ[name]
 

@@ -25,10 +25,10 @@ def find_script(name: str) -> Path:
     raise UserError(f"there is no script {name}.{nearest(name, stems)}")
 
 
-def load_script(path: Path) -> Any:
+def load_script(path: Path, **names: Any) -> Any:
     """Import a script afresh, as a new process would, without leaving bytecode beside it."""
     module = types.ModuleType(f"script_{uuid.uuid4().hex}")
-    module.__file__ = str(path)
+    vars(module).update(names, __file__=str(path))
     sys.modules[module.__name__] = module  # dataclasses and tyro look it up there
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module

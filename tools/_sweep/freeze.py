@@ -3,13 +3,11 @@
 import os
 from pathlib import Path
 
-import onefile_rl
 from onefile_rl.files import write as write_file
 
 from .._scripts.shipped import ROOT, SCRIPTS
 
 Files = dict[Path, bytes | Path]  # by its place in the frozen folder: a text, or a link's target
-NOT_FOR_JOBS = {"tools", "samples", "__pycache__"}
 
 
 def collect(script: Path, modules: dict[str, Path], out: Path) -> Files:
@@ -27,10 +25,9 @@ def collect(script: Path, modules: dict[str, Path], out: Path) -> Files:
                 if frozen / neighbour.name not in taken and not out.is_relative_to(neighbour):
                     files.setdefault(frozen / neighbour.name, neighbour.absolute())
 
-    package = Path(onefile_rl.__file__).parent
-    for path in package.rglob("[!.]*"):
-        if path.is_file() and NOT_FOR_JOBS.isdisjoint(path.relative_to(package).parts):
-            files[path.relative_to(package.parent)] = path.read_bytes()
+    from onefile_rl.runs.code import package_files  # `status` should not wait for PyTorch
+
+    files |= package_files()
     texts = b"".join(path.read_bytes() for path in own.values())
     for name in SCRIPTS:  # a copy may load another script's policy
         if f"onefile_rl.{Path(name).parent}".encode() in texts:

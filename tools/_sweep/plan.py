@@ -86,6 +86,8 @@ def study(path: Path, tasks: list[str], flags: list[str], grid: Grid, earlier: l
     """In a fork: the deciding settings of the grid's points and of earlier runs, and the code."""
     from onefile_rl import runs
     from onefile_rl.runs import code
+    from onefile_rl.runs.flags import INCIDENTAL, given, parse
+    from onefile_rl.tasks.benchmarks import catalog
 
     script = load_script(path)
     fields = {field.name: field for field in dataclasses.fields(script.Args)}
@@ -93,13 +95,13 @@ def study(path: Path, tasks: list[str], flags: list[str], grid: Grid, earlier: l
 
     def deciding(words: list[str]) -> Json:
         """A flag at its default decides nothing, unless a preset or the data might have set it."""
-        args = runs.parse(script.Args, words)
+        args = parse(script.Args, words)
         runs.set_up(dataclasses.replace(args, device="cpu"))
         settings = {}
-        for name, value in runs.given(args).items():
+        for name, value in given(args).items():
             may_be_set = re.search(rf"""\b{name} *=[^=]|["']{name}["']""", text_and_presets)
             is_chosen = value != fields[name].default or may_be_set
-            if (name in grid) if name in runs.INCIDENTAL else is_chosen:
+            if (name in grid) if name in INCIDENTAL else is_chosen:
                 settings[name] = value
         return settings
 
@@ -115,11 +117,12 @@ def study(path: Path, tasks: list[str], flags: list[str], grid: Grid, earlier: l
     for entry in earlier:
         with contextlib.suppress(Exception, SystemExit):  # the script has lost one of its flags
             found["earlier"][entry.name] = deciding(entry.flags)
+    source = code.Source(path)
     for task in tasks:
         env = task.partition("=")[0]
-        modules = code.own_modules(path, env).items()
-        own = {name: file for name, file in modules if not code.is_installed(file)}
-        found[f"code of {task}"] = code.code_hash(path, env), own
+        modules = source.modules(env).items()
+        own = {name: file for name, (file, _) in modules if not code.is_installed(file)}
+        found[f"code of {task}"] = source.hash(env, catalog.fingerprint(env)), own
     return found
 
 

@@ -84,8 +84,7 @@ class Trials:
             stored = inputs_of(self.out / older_runs.as_stored(asked, adopters).name)
             origins = [key.removesuffix("_weights") for key in stored if key.endswith("_weights")]
             paths = [value_of(entry.flags_for_seed(), flag) or "" for flag in origins]
-            is_released = "stop_after" not in self.scripts[entry.frozen].fields
-            if is_released or not all((entry.cwd / Path(x).expanduser()).exists() for x in paths):
+            if not all((entry.cwd / Path(x).expanduser()).exists() for x in paths):
                 placed.append(entry)  # no short run can be had, and the run's own record stands
                 continue
             entry = asked

@@ -12,9 +12,9 @@ from gymnasium_robotics.envs.franka_kitchen import KitchenEnv
 from gymnasium_robotics.envs.maze.maze_v4 import MazeEnv
 from minari import MinariDataset
 
-from ..data import arrays, minari
-from ..files import Json
-from ..messages import UserError
+from ...files import Json
+from ...messages import UserError
+from ...readers import arrays, minari
 from . import mazes, physics
 
 GOAL_SETS = ("D4RL/pointmaze/", "D4RL/antmaze/", "D4RL/kitchen/")
@@ -31,6 +31,10 @@ def make(name: str, dataset: str | None = None, **options: Any) -> gym.Env:
         if wrapper.name in ("NormalizeObservation", "NormalizeReward"):
             cause = f"was recorded under {wrapper.name}, whose statistics are lost"
             raise UserError(f"{folder} {cause}; record it without")
+    if "ale_py" in str(source.env_spec.entry_point):
+        from .. import atari
+
+        return atari.as_recorded(source, **options)
     # The mazes were recorded with a moving goal and no time limit, unlike their evaluation's task
     spec = source._eval_env_spec or source.env_spec
     spec.additional_wrappers = tuple(w for w in spec.additional_wrappers if w.name not in ONLOOKERS)
@@ -75,6 +79,8 @@ class PayOnce(gym.Wrapper):
 
 class MinariSet(gym.Wrapper):
     """Adds the data and the reference returns, and flattens observations that are not a Box."""
+
+    score_kind = "minari"
 
     def __init__(self, env: gym.Env, name: str, folder: Path, low: float, high: float) -> None:
         self.nested_space = env.observation_space

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import tomllib
 import urllib.request
 import zipfile
 from pathlib import Path
@@ -11,15 +12,15 @@ from tqdm import tqdm
 
 from ..files import atomic, sha256
 from ..messages import UserError, say
-from ..tasks.catalog import FACTS
 from .arrays import DAMAGE
 
+HOSTS = tomllib.loads(Path(__file__).with_name("hosts.toml").read_text())
 TIMEOUT = 30  # seconds of silence from the server
 
 
 def fetch(benchmark: str, file: str, checksum: str | None = None) -> Path:
     """The cached copy of `file`, which is a path on the server. It has `checksum`, if given."""
-    host = FACTS["hosts"][benchmark]
+    host = HOSTS[benchmark]
     cache = os.environ.get(f"{benchmark}_DATASET_DIR") or host["cache"]
     path = Path(cache, Path(file).name).expanduser()
     if path.exists():

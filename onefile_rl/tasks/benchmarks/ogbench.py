@@ -18,9 +18,9 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-from ..data import arrays, download
-from ..files import Json, sha256
-from ..messages import UserError
+from ...files import Json, sha256
+from ...messages import UserError
+from ...readers import arrays, download
 from . import mazes, physics
 
 FRAME = 480  # pixels on a side, where OGBench's own frames have 200
@@ -56,6 +56,7 @@ def discard_xml(path: str) -> None:
 class SingleTask(gym.Wrapper):
     """Adds the dataset, and makes a seed decide the whole episode."""
 
+    score_kind = "ogbench"
     scored_by_success = True
     task_version = 1
 

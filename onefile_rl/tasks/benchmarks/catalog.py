@@ -1,5 +1,7 @@
 """The tasks' names, and what a name tells."""
 
+import functools
+import importlib
 import os
 import re
 import tomllib
@@ -7,9 +9,16 @@ from pathlib import Path
 
 import gymnasium as gym
 
-from ..checksums import D4RL_FILES
+from ...hashing import digest, package_hash
+from ...readers.checksums import D4RL_FILES
 
 FACTS = tomllib.loads(Path(__file__).with_name("facts.toml").read_text())
+MODULES = {  # behind the tasks of each maker
+    "d4rl": ["d4rl", "mazes", "kitchen", "physics"],
+    "ogbench": ["ogbench", "physics"],
+    "minari": ["minari", "physics", "../atari"],
+    "atari": ["../atari"],
+}
 ADROIT = ("pen", "door", "hammer", "relocate")
 LOCOMOTION = ("hopper", "walker2d", "halfcheetah")
 OGBENCH_SETS = [f"{world}-{kind}" for world, kinds in FACTS["ogbench"].items() for kind in kinds]
@@ -30,12 +39,35 @@ def maker(name: str) -> str | None:
         return "d4rl"
     if name in OGBENCH_NAMES or name in GOAL_NAMES:
         return "ogbench"
-    return "minari" if is_minari(name) else None
+    if ":" in name or (name in gym.registry and not name.startswith("ALE/")):
+        return None
+    return "atari" if atari_game(name) else "minari" if is_minari(name) else None
+
+
+@functools.cache
+def atari_games() -> dict[str, str]:
+    """Each game's name in the emulator, by that name in lower case."""
+    importlib.import_module("ale_py")  # which registers them
+    return {x.name.lower(): x.name for x in gym.registry.values() if x.namespace == "ALE"}
+
+
+def atari_game(name: str) -> str | None:
+    """From such names as breakout, breakout-mixed-v0 and ALE/Breakout-v5."""
+    game = re.sub(r"^ALE/|-(mixed|medium|expert)-v[0-4]$|-v5$|[-_]", "", name)
+    return atari_games().get(game.lower())
 
 
 def is_benchmark(name: str) -> bool:
-    """D4RL, Minari's D4RL sets and OGBench, which keep their published treatment."""
+    """D4RL, Minari's D4RL sets, OGBench and Atari, which keep their published treatment."""
     return name.startswith("D4RL/") or maker(name) not in (None, "minari")
+
+
+def fingerprint(name: str) -> str:
+    """A hash of the code and the tables that make this benchmark's task, and no other's."""
+    modules = MODULES.get(maker(name) or "", [])
+    texts = [package_hash(Path(__file__).parent / f"{module}.py") for module in modules]
+    tables = [FACTS["d4rl"], FACTS["maps"]] if "d4rl" in modules else []
+    return digest([*texts, ascii(tables)]) if modules else ""
 
 
 def short_name(name: str) -> str:
@@ -47,6 +79,9 @@ def short_name(name: str) -> str:
 
 def preset_names(name: str) -> list[str]:
     """The most specific first: hopper-medium-replay, hopper-medium, hopper, locomotion."""
+    if name in GOAL_NAMES:  # antmaze-giant-stitch, antmaze-giant, antmaze-stitch, antmaze
+        *world, kind, _ = name.split("-")
+        return ["-".join(part) for part in ([*world, kind], world, [world[0], kind], world[:1])]
     words = short_name(name).split("-")
     names = ["-".join(words[:count]) for count in range(len(words), 0, -1)]
     if words[0] in (*ADROIT, *LOCOMOTION, "ant"):

@@ -14,7 +14,7 @@ from gymnasium_robotics.envs.franka_kitchen.franka_env import FrankaRobot
 from gymnasium_robotics.envs.franka_kitchen.kitchen_env import OBS_ELEMENT_GOALS as GOALS
 from gymnasium_robotics.envs.franka_kitchen.kitchen_env import OBS_ELEMENT_INDICES as JOINTS
 
-from ..files import Json
+from ...files import Json
 from . import d4rl, physics
 
 TOLERANCE = 0.3  # a task is done within this distance of its goal

@@ -10,8 +10,8 @@ import mujoco
 import numpy as np
 from gymnasium.envs.mujoco import MujocoEnv
 
-from ..data.arrays import Arrays
-from ..files import Json
+from ...files import Json
+from ...readers.arrays import Arrays
 from . import catalog, d4rl, physics
 
 BALL = Path(gymnasium_robotics.__file__).parent / "envs/assets/point/point.xml"  # it is D4RL's

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.envs.mujoco.ant_v4 import AntEnv
 from gymnasium.envs.registration import EnvSpec
 
-from ..checksums import D4RL_FILES, SHA256
-from ..data import arrays, download
-from ..files import Json
-from ..messages import UserError
+from ...files import Json
+from ...messages import UserError
+from ...readers import arrays, download
+from ...readers.checksums import D4RL_FILES, SHA256
 from . import catalog, physics
 
 
@@ -36,6 +36,7 @@ def make(name: str, **options: Any) -> gym.Env:
 class D4RLTask:
     """D4RL's additions to an environment. A benchmark mixes this in."""
 
+    score_kind = "d4rl"
     observation_space: Any
     action_space: Any
 

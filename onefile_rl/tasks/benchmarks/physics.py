@@ -10,7 +10,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from ..messages import UserError
+from ...messages import UserError
 
 with contextlib.redirect_stderr(io.StringIO()):  # its notice is about what d4rl.Adroit corrects
     from gymnasium_robotics.utils import mujoco_utils

@@ -7,6 +7,6 @@ OGBench publishes none.
 import csv
 from pathlib import Path
 
-ROWS = list(csv.DictReader((Path(__file__).parent / "data/checksums.csv").read_text().splitlines()))
+ROWS = list(csv.DictReader(Path(__file__).with_suffix(".csv").read_text().splitlines()))
 D4RL_FILES = {row["name"]: row["path"] for row in ROWS}
 SHA256 = {row["name"]: row["sha256"] for row in ROWS if row["sha256"]}

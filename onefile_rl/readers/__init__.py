@@ -1,0 +1,1 @@
+"""From downloads and files to arrays, episodes and transitions. Nothing here knows a task."""

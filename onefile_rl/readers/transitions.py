@@ -1,0 +1,75 @@
+"""From a recording's rows to the transitions that a script learns from."""
+
+from typing import Any
+
+import numpy as np
+
+from .arrays import Arrays
+from .episodes import BLOCK
+
+Bounds = tuple[np.ndarray, np.ndarray]  # the lowest and the highest action
+FAR_WIDER = 8  # bounds of over this many times the data's range only stand in for none
+
+
+def action_bounds(actions: np.ndarray, space: Any, narrow: bool) -> Bounds:
+    """The actions that become -1 and 1: the task's bounds, or the data's where it has none."""
+    least, most = actions.min(0), actions.max(0)
+    low = np.where(space.low.ravel() > -1e30, space.low.ravel(), least).astype(np.float32)
+    high = np.where(space.high.ravel() < 1e30, space.high.ravel(), most).astype(np.float32)
+    slack = np.where(high > low, (high - low) / 4, 1.5)
+    if (least < low - slack).any() or (most > high + slack).any():
+        row = np.maximum(low - slack - actions, actions - high - slack).max(1).argmax()
+        cause = f"'actions' is far outside the task's bounds in row {row}"
+        raise ValueError(f"{cause}; check --env, or clip them")
+    if narrow:  # or the data would be a speck in [-1, 1], which no network could resolve
+        least, most = least.clip(low, high), most.clip(low, high)
+        span = np.where(most > least, most - least, 2)  # a constant is given the usual room
+        wide = high - low > FAR_WIDER * span
+        low = np.where(wide, np.maximum(low, least - span / 4), low)
+        high = np.where(wide, np.minimum(high, most + span / 4), high)
+    return low, high
+
+
+def compact(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """array[rows] as float32, for rows that ascend, in the array's own memory."""
+    for start in range(0, len(rows), BLOCK):
+        block = rows[start : start + BLOCK]
+        array[start : start + len(block)] = array.take(block, axis=0)
+    return array[: len(rows)].astype(np.float32, copy=False)
+
+
+def transitions(
+    arrays: Arrays, last: np.ndarray, finished: np.ndarray, bounds: Bounds, whole: bool
+) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """The columns, and each episode's return and length. The last row of an episode has no next
+    action, so it is dropped unless it is terminal, or the task gives its transitions `whole`."""
+    kept = arrays["terminals"] | ~last | whole
+    if kept.sum() < 2:
+        raise ValueError("it has no transitions, or one, without each cut episode's last row")
+    starts = np.r_[0, np.flatnonzero(last)[:-1] + 1]
+    totals = np.add.reduceat(arrays["rewards"], starts, dtype=np.float64)
+    returns = np.where(finished[last], totals, np.nan)
+    lengths = np.add.reduceat(kept, starts, dtype=np.int64)
+    real = finished[last] | (lengths > 0)  # a stray row is no episode
+
+    low, high = bounds
+    action = arrays["actions"]
+    action -= (high + low) / 2
+    action /= np.where(high > low, (high - low) / 2, 1)
+    action.clip(-1, 1, out=action)
+    rows = np.flatnonzero(kept)
+    following = rows + ~last[kept]
+    if "next_observations" in arrays:
+        next_obs = compact(arrays["next_observations"], rows)
+    else:
+        next_obs = arrays["observations"].take(following, axis=0).astype(np.float32, copy=False)
+    next_action = action.take(following, axis=0)
+    columns = {
+        "next_obs": next_obs,
+        "obs": compact(arrays["observations"], rows),
+        "action": compact(action, rows),
+        "next_action": next_action,
+        "reward": compact(arrays["rewards"], rows),
+        "terminal": arrays["terminals"][kept].astype(np.float32),
+    }
+    return columns, returns[real], lengths[real]
