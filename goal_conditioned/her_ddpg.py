@@ -392,7 +392,8 @@ def train(args: Args) -> None:
             ]
             for episode in episodes:
                 agent.remember(episode)
-            for step, figures in collector.pop_finished():
+            played = sum(len(episode["obs"]) for episode in episodes)
+            for step, figures in collector.pop_finished(run.step + played):
                 run.log("episode", figures, step)
 
             size = args.updates_per_cycle * args.batch_size
@@ -402,7 +403,7 @@ def train(args: Args) -> None:
                 torch._foreach_copy_(list(batch), list(rows))
                 metrics = update()
             agent.move_targets()
-            run.advance(metrics, steps=sum(len(episode["obs"]) for episode in episodes))
+            run.advance(metrics, steps=played)
         if not run.finished:
             export(agent.actor, args, run.folder / "actor.pt")
         run.finish(lambda: score(args.final_eval_episodes))

@@ -472,8 +472,8 @@ def train(args: Args) -> None:
             if run.step > offline_steps and run.evaluation_due():
                 run.evaluate(lambda: score(args.eval_episodes))
             take_step(policy, collector, replay)
-            for step, episode in collector.pop_finished():
-                run.log("episode", episode, offline_steps + step)
+            for step, episode in collector.pop_finished(run.step + 1):
+                run.log("episode", episode, step)
             run.advance(update_online())
         run.finish(final_score)
 

@@ -377,7 +377,7 @@ def train(args: Args) -> None:
 
     def collect(explore: Acting) -> None:
         take_step(policy, collector, replay, explore)
-        for step, episode in collector.pop_finished():
+        for step, episode in collector.pop_finished(run.step + 1):
             run.log("episode", episode, step)
 
     def mix_and_update(actor_steps: bool) -> Metrics:

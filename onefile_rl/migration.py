@@ -45,7 +45,7 @@ def settings(config: Json, flags: Container[str]) -> Json:
     return args
 
 
-def collector_state(values: Json, step: int) -> Json:
+def collector_state(values: Json) -> Json:
     """A checkpoint's Python values. Before 0.3, each family of scripts kept its episodes in a form
     of its own."""
 
@@ -57,7 +57,6 @@ def collector_state(values: Json, step: int) -> Json:
     for old in values.get("(episodes).episodes", []):  # the on-policy scripts
         seed, generator = old["origin"]
         episodes.append(old | dict(seed=seed, generator=generator, total=old["return"]))
-        progress["steps"] = step
     if old := under("(played).") | under("(buffer).progress."):  # HER; SAC and fine-tuning
         progress = dict(begun=old.get("episodes", 0), steps=old.get("steps", 0))
         progress["finished"] = old.get("judged", 0) + old.get("unjudged", 0)

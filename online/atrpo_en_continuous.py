@@ -455,7 +455,7 @@ def train(args: Args) -> None:
 
             agent.frozen_noise.copy_(agent.noise)  # or ρ would move with no change to the policy
             rollout = play_rollout(agent, collector)
-            for step, episode in collector.pop_finished():
+            for step, episode in collector.pop_finished(run.step + rollout_size):
                 run.log("episode", episode, step)
             batch = with_advantages(agent, rollout)
 

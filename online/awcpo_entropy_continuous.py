@@ -456,7 +456,7 @@ def train(args: Args) -> None:
                 run.evaluate(lambda: score(args.eval_episodes))
 
             rollout = play_rollout(agent, collector)
-            for step, episode in collector.pop_finished():
+            for step, episode in collector.pop_finished(run.step + rollout_size):
                 run.log("episode", episode, step)
             batch = with_advantages(agent, rollout)
 

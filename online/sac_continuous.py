@@ -305,7 +305,7 @@ def train(args: Args) -> None:
 
     def collect(explore: Callable[[Tensor], Tensor]) -> None:
         buffer.add(run.step, take_step(collector, policy, explore))
-        for step, episode in collector.pop_finished():
+        for step, episode in collector.pop_finished(run.step + 1):
             run.log("episode", episode, step)
 
     def sample_and_update(actor_steps: bool) -> Metrics:

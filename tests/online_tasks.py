@@ -18,7 +18,10 @@ def roll_out(module, args, rollouts=1, agent=None):
     agent = agent or module.Agent(args, spaces)
     with tasks.Collector(make, spaces, args.seed, args.num_envs, args.subprocesses, True) as envs:
         parts = [module.play_rollout(agent, envs) for _ in range(rollouts)]
-    logged = [(at, {x: row[x] for x in ("return", "length")}) for at, row in envs.pop_finished()]
+    logged = [
+        (at, {x: row[x] for x in ("return", "length")})
+        for at, row in envs.pop_finished(envs.progress.steps)
+    ]
     return agent, module.Rollout(*map(torch.cat, zip(*parts, strict=True))), logged
 
 

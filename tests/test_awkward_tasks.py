@@ -43,7 +43,7 @@ class Awkward(gym.Wrapper):
 
 
 for name, inner in dict(Awkward=toy_tasks.Steer, AwkwardGoals=toy_tasks.Point).items():
-    gym.register(f"{name}-v0", lambda inner=inner: Awkward(inner), max_episode_steps=4)
+    gym.register(f"{name}-v0", lambda inner=inner: Awkward(inner), max_episode_steps=6)
 
 
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ATARI])

@@ -145,8 +145,8 @@ def mirror(server, monkeypatch):
     """Each benchmark's own server has lost its files, and the mirror has them."""
     base = f"http://127.0.0.1:{server.server_port}"
     for name in ("D4RL", "OGBENCH"):
-        monkeypatch.setitem(download.FACTS["hosts"][name], "server", f"{base}/down")
-        monkeypatch.setitem(download.FACTS["hosts"][name], "mirror", f"{base}/mirror")
+        monkeypatch.setitem(download.HOSTS[name], "server", f"{base}/down")
+        monkeypatch.setitem(download.HOSTS[name], "mirror", f"{base}/mirror")
         monkeypatch.delenv(f"{name}_URL")
     server.files = {f"/mirror/{Path(path).name}": body for path, body in server.files.items()}
     return server

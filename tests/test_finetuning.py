@@ -399,9 +399,11 @@ def test_new_rows_follow_their_episodes(name, episodes, capacity, unplayed, spar
             )
     actions = np.array([row["action"] for row in expected])
     np.testing.assert_allclose(env.actions, actions * (200, 10) + np.array([200, -20]))
-    assert collector.pop_finished() == finished
+    assert collector.pop_finished(steps) == finished
     assert collector.progress.finished == len(finished)
-    assert replay.progress.failed == sum(not episode["success"] for _, episode, _ in finished)
+    assert collector.progress.finished - (collector.progress.won or 0) == sum(
+        not episode["success"] for _, episode in finished
+    )
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -446,7 +448,7 @@ def test_new_rows_take_the_reward_and_terminal_that_a_benchmark_would_have_store
         take_step, collector, replay = stepper(script(name), args, 1, Stored([([1], True)]))
         take_step()
         assert (replay.new["reward"], replay.new["terminal"]) == (6, 0)
-        assert collector.pop_finished()[0][1]["return"] == 1
+        assert collector.pop_finished(1)[0][1]["return"] == 1
 
 
 def test_the_bound_stays_on_online_only_when_asked():

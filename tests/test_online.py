@@ -446,7 +446,7 @@ def test_a_checkpoint_without_its_episodes_begins_new_ones():
     saved = torch.load(path)
     saved["changed"] = [name for name in saved["changed"] if "episodes" not in name]
     torch.save(saved, path)
-    ends = [row["step"] for row in metrics(train(PPO)) if "episode/return" in row]
+    ends = [row["step"] for row in metrics(train(PPO, resume=True)) if "episode/return" in row]
     assert ends == [128 + 200]
 
 
@@ -458,7 +458,9 @@ def signal_everyone(number, module):
         workers = [worker.process.pid for worker in envs.copies]
         Path("workers").write_text(" ".join(map(str, workers)))
         for pid in (
-            [*workers * (number != signal.SIGKILL), os.getpid()] if envs.steps == 128 else []
+            [*workers * (number != signal.SIGKILL), os.getpid()]
+            if envs.progress.steps == 128
+            else []
         ):
             os.kill(pid, number)
         return play_rollout(agent, envs)

@@ -124,12 +124,12 @@ def test_a_task_that_ignores_its_seed_plays_different_episodes(name, settings):
     assert len(set(training_returns())) == 8
 
 
-def test_a_task_that_cannot_repeat_resumes_with_new_episodes():
+def test_a_task_that_ignores_its_seed_resumes_in_mid_episode():
     settings = dict(steps=18, rollout_steps=6, eval_every=0)
     with pytest.raises(SystemExit):
         train("Market", stop_after=1, **settings)
     train("Market", **settings)
-    assert [row["step"] for row in metrics("run") if "episode/return" in row] == [4, 10, 14, 18]
+    assert [row["step"] for row in metrics("run") if "episode/return" in row] == [4, 8, 12, 16]
 
 
 def test_seeds_fit_a_c_int():

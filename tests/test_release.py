@@ -170,9 +170,8 @@ def test_an_interrupted_run_finishes_with_its_own_settings(index, release, name,
     if release == THIRD:  # its episodes in progress, and its counts of them, go on too
         episodes = [[x for x in metrics(each) if "episode/length" in x] for each in (folder, whole)]
         assert name == HER or [x["step"] for x in episodes[0]] == [x["step"] for x in episodes[1]]
-        assert result.get("offline_return_mean") == pytest.approx(
-            read_json(whole / "result.json").get("offline_return_mean"), rel=0.01
-        )
+        at_switch = read_json(whole / "result.json").get("offline_return_mean", 0)
+        assert result.get("offline_return_mean", 0) == pytest.approx(at_switch, rel=0.01)
     if release == THIRD or name not in (PPO, HER):  # earlier, those began new episodes
         share = 0.2 if (release, name) == (FIRST, REBRAC) else 0.01  # its update's order differed
         assert distance(goal, weights(folder)) < share * distance(goal, halfway)

@@ -204,7 +204,8 @@ def sweep(options: argparse.Namespace) -> None:
         raise UserError(f"--baseline {baseline} is none of the sweep's scripts: {', '.join(names)}")
     if options.dry_run:
         return planned.dry_run()
-    planned.try_out()
+    if options.scripts or options.seeds:  # or else all were tried when they joined the sweep
+        planned.try_out()
     planned.run()
 
 

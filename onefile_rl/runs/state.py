@@ -188,7 +188,7 @@ class State:
         owners |= {prefix.removesuffix("."): root for prefix, root in self.roots.items()}
         names = state.get("changed" if to_train else "python", [])
         values = {name: unpack(state["python"][name], self.device) for name in names}
-        for name, value in migration.collector_state(values, state.get("step", 0)).items():
+        for name, value in migration.collector_state(values).items():
             owner, _, attribute = name.rpartition(".")
             if name in slots:
                 put(slots[name], value)

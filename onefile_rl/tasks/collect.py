@@ -61,14 +61,16 @@ def episode_seed(seed: int, episode: int) -> int:
 
 
 def reset(env: gym.Env, seed: int | None, state: Json | None, own_process: bool) -> tuple:
-    """The first observation, and the state of the task's generator before it."""
-    if own_process and seed is not None:  # or each fork would draw the same global numbers
-        seed_everything(seed)
+    """The first observation, and without a seed, the state of the task's generator before it."""
+    if seed is not None:
+        if own_process:  # or each fork would draw the same global numbers
+            seed_everything(seed)
+        return env.reset(seed=seed)[0], None
     generator: Any = getattr(env.np_random, "bit_generator", None)
     if state:
         generator.state = state
     state = generator and generator.state
-    return env.reset(seed=seed)[0], state
+    return env.reset()[0], state
 
 
 def step(env: gym.Env, action: np.ndarray) -> tuple:
@@ -202,10 +204,11 @@ class Collector:
         if self.seed_once:
             self.begin(copy)
 
-    def pop_finished(self) -> list[tuple[int, Json]]:
-        """The episodes that have ended since the last call, each with the count of steps then."""
+    def pop_finished(self, now: int) -> list[tuple[int, Json]]:
+        """The episodes that have ended since the last call, each with the step at which it did. The
+        latest step counts as step `now`."""
         finished, self.finished = self.finished, []
-        return finished
+        return [(now - self.progress.steps + at, figures) for at, figures in finished]
 
     def open(self) -> None:
         if self.copies:

@@ -202,7 +202,8 @@ def act(name, run):
 def report_figures(folder):
     """The report's tables, beside the folder."""
     out = folder.with_name(f"{folder.name}-report")
-    report.write(folder, out=out)
+    report.write(folder)
+    (folder / "report").rename(out)
     for path in out.iterdir():
         if path.name not in ("runs.csv", "scores.csv"):
             path.unlink()

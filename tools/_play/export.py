@@ -65,9 +65,10 @@ def trace(policy: Any, obs: Any) -> torch.export.ExportedProgram:
     module.forward = lambda *inputs: act_from(policy, dict(zip(examples, inputs, strict=True)))
     parameters = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in examples]
     module.forward.__signature__ = inspect.Signature(parameters)
-    inputs = tuple(x.clone() for x in examples.values())
+    torch.distributions.Distribution.set_default_validate_args(False)  # its checks read values
     with contextlib.redirect_stderr(io.StringIO()):  # where a failure prints the graph so far
-        program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=True)
+        inputs = tuple(x.clone() for x in examples.values())
+        program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
     for name, weight in program.constants.items():
         program.constants[name] = weight.detach().clone()  # a view would bring all that it views
     for node in program.graph.nodes:

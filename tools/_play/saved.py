@@ -31,8 +31,8 @@ NEEDED = ("Args", "make_env", "play_episode", "evaluate", "load_policy")
 def import_kept(folder: Path) -> Callable[..., Any]:
     """In place of `__import__`, for the package: the run's own copy of it, under another name."""
     alias = f"onefile_rl_{uuid.uuid4().hex}"
-    sys.modules[alias] = types.ModuleType(alias)
-    sys.modules[alias].__path__ = [str(folder)]
+    spec: Any = importlib.util.spec_from_file_location(alias, folder / "__init__.py")
+    sys.modules[alias] = importlib.util.module_from_spec(spec)
     vars(importlib.import_module(f"{alias}.messages"))["UserError"] = UserError  # which tools show
 
     def import_package(name: str, *arguments: Any) -> Any:
@@ -42,19 +42,26 @@ def import_kept(folder: Path) -> Callable[..., Any]:
     return import_package
 
 
+def length(value: Any) -> Any:
+    """Python's own `len` would fix the size of the batch in an exported program."""
+    return value.shape[0] if isinstance(value, torch.Tensor) else len(value)
+
+
 def builtins_for(folder: Path) -> Json:
     """With these, a run's code imports the package as it was when the run was made."""
     today = package_files().items()
     if all((folder / x).is_file() and (folder / x).read_bytes() == text for x, text in today):
-        return vars(builtins)
-    package = folder.absolute() / "onefile_rl"
-    import_package = import_kept(package) if package.is_dir() else old_scripts.import_as_then
+        import_package: Callable[..., Any] = __import__
+    elif (folder / "onefile_rl").is_dir():
+        import_package = import_kept(folder.absolute() / "onefile_rl")
+    else:
+        import_package = old_scripts.import_as_then
 
     def import_any(name: str, *arguments: Any) -> Any:
         is_ours = name.partition(".")[0] == "onefile_rl"
         return import_package(name, *arguments) if is_ours else __import__(name, *arguments)
 
-    return vars(builtins) | {"__import__": import_any}
+    return vars(builtins) | {"__import__": import_any, "len": length}
 
 
 class KeptModules:
