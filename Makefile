@@ -7,7 +7,8 @@ demo: install
 	$(BIN)/python offline/tc_iql_adroit.py --env pen --dataset samples/pen.hdf5 --steps 5000 --eval-every 1000
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m 'not cuda'
+	if command -v nvidia-smi; then OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m cuda; fi
 
 lint: install
 	$(BIN)/ruff check .

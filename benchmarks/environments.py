@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import io
-import site
 import subprocess
 import sys
 import venv
@@ -43,7 +42,8 @@ def peer_python(peer: str, home: Path) -> Path:
         print(f"installing {' '.join(requirements)} in {folder}", file=sys.stderr, flush=True)
         venv.create(folder, with_pip=True)
         packages = next(folder.glob("lib/*/site-packages"))
-        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        borrowed = [path for path in sys.path if path.endswith("-packages")]
+        (packages / "borrowed.pth").write_text("\n".join(borrowed))
         our_torch = f"torch=={importlib.metadata.version('torch')}"
         output(python, "-m", "pip", "install", "--no-compile", our_torch, *requirements)
         (folder / "installed").touch()

@@ -14,13 +14,19 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    # Where PyTorch sees a GPU, a process that has made a backward pass cannot fork and make another
+    if config.getoption("markexpr") != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all of PyTorch
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and `pytest -m cuda`")
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,7 @@ from helpers import (
     train,
 )
 from onefile_rl import runs, speed
+from onefile_rl.speed import compiler, graphs
 from onefile_rl.speed.optimizers import adam_step
 
 TASK = "toy_tasks:Steer-v0"
@@ -128,6 +130,57 @@ def test_a_recording_that_differs_from_the_update_is_never_replayed(monkeypatch)
     for _ in range(9):
         update()
     assert agent.bias == 9 and "does not compute" in update.obstacle
+
+
+def counting(monkeypatch, **settings):
+    """An agent after nine updates that each add 1, traced and graphed where that works."""
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
+    monkeypatch.setenv("ONEFILE_RL_TRACE", "1")
+    agent = nn.Linear(1, 1).requires_grad_(False)
+    agent.bias.zero_()
+    update = speed.accelerate(
+        lambda: {"count": agent.bias.add_(1)}, agent, script().Args(**settings), updates=9
+    )
+    for _ in range(9):
+        update()
+    assert agent.bias == 9
+    return agent
+
+
+def test_a_failed_capture_keeps_compiling_and_is_not_stored(monkeypatch, capsys):
+    def capture(update, device):
+        update()
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    agent = counting(monkeypatch, compile=True)
+    assert speed.ran_compiled(agent) and agent._obstacles == {}
+    assert capsys.readouterr().out.count("capture failed (no room), so updates run compiled") == 1
+
+
+def test_private_names_that_have_moved_cost_only_speed(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch._inductor.runtime.cache_dir_utils", None)
+    monkeypatch.setitem(sys.modules, "onefile_rl.speed.cpu_graph", None)
+    assert not speed.ran_compiled(counting(monkeypatch, compile=True))
+    output = capsys.readouterr().out
+    assert "cannot be compiled" in output and "capture failed" in output
+
+    monkeypatch.delattr(torch, "_fused_adam_")
+    weight = torch.ones(1, requires_grad=True)
+    speed.FlatAdam([weight], 0.1).descend(weight.sum())
+    assert weight.item() == pytest.approx(0.9)
+
+
+def test_each_kind_of_processor_has_its_own_cache(monkeypatch, tmp_path):
+    def cache(instructions):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+        for _ in range(2):  # as in a script with two updates
+            compiler.compile_whole(lambda: {}, "cpu")
+        return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+
+    assert cache("AVX2") == cache("AVX2") != cache("AVX512")
+    assert cache("AVX2").parent == tmp_path
 
 
 def test_a_count_that_the_update_does_not_read_keeps_it_on_the_fast_path(monkeypatch, capsys):

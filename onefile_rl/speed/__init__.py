@@ -2,4 +2,4 @@
 
 from .flat import FlatAdam, in_numpy
 from .optimizers import LastLinear, adam, descend
-from .updates import accelerate
+from .updates import accelerate, ran_compiled

@@ -47,7 +47,8 @@ class FlatAdam(torch.optim.Adam):
     def follow(self, grad: Tensor) -> None:
         group = self.param_groups[0]
         state = self.state[self.flat]
-        if not torch.compiler.is_compiling():  # PyTorch's kernel, without its slower bookkeeping
+        # PyTorch's private kernel, without its slower bookkeeping
+        if not torch.compiler.is_compiling() and hasattr(torch, "_fused_adam_"):
             beta1, beta2 = group["betas"]
             step = state["step"].add_(1)
             keys = ("lr", "eps", "weight_decay", "amsgrad", "maximize")

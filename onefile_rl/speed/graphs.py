@@ -2,20 +2,22 @@
 
 import gc
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..generators import keeping_random_state
-from .cpu_graph import CpuGraph
+from ..generators import keeping_random_state, random_state, set_random_state
 
 Metrics = dict[str, Tensor]
 Graph = Callable[[], Metrics]
 
 
 def capture(update: Callable[[], Metrics], device: str) -> Graph:
-    graph: CpuGraph | torch.cuda.CUDAGraph
+    graph: Any
     if device == "cpu":
+        from .cpu_graph import CpuGraph  # only now, as it imports PyTorch's private modules
+
         with CpuGraph() as graph:
             metrics = update()
     else:
@@ -23,10 +25,13 @@ def capture(update: Callable[[], Metrics], device: str) -> Graph:
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         before = generator.clone_state()
         graph = torch.cuda.CUDAGraph()
+        # Graphs of one stream share cuBLAS's workspace, which the first of them to end frees:
+        # github.com/pytorch/pytorch/issues/193402. A failed capture would not leave its stream.
+        stream = torch.cuda.Stream()
         try:
-            with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
                 metrics = update()
-        except RuntimeError:
+        except Exception:
             generator.graphsafe_set_state(before)  # a failed capture leaves it unusable
             raise
 
@@ -38,33 +43,33 @@ def capture(update: Callable[[], Metrics], device: str) -> Graph:
 
 
 class Trial:
-    """Tries things on these tensors, and then puts them and the random state back."""
+    """Notes these tensors and the random state before a real update, to repeat it as a graph."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = [tensor.detach() for tensor in tensors]
         self.before = [tensor.clone() for tensor in self.tensors]
+        self.random_state = random_state()
 
-    def undo(self) -> None:
-        for tensor, before in zip(self.tensors, self.before, strict=True):
-            if not torch.equal(tensor, before):  # an expanded constant could not be written to
-                tensor.copy_(before)
+    def put(self, values: list[Tensor]) -> None:
+        for tensor, value in zip(self.tensors, values, strict=True):
+            if not torch.equal(tensor, value):  # an expanded constant could not be written to
+                tensor.copy_(value)
 
-    def record(self, update: Callable[[], Metrics], device: str) -> Graph:
+    def record(self, update: Callable[[], Metrics], device: str) -> Graph | None:
+        """The graph, if its replay is right. Whatever happens, the real update's outcome stays."""
+        real = [tensor.clone() for tensor in self.tensors]
         try:
             with keeping_random_state():
                 graph = capture(update, device)
-            self.undo()  # whatever was not on the GPU has really run
-            with keeping_random_state():
+                self.put(self.before)
+                set_random_state(self.random_state)
                 graph()
-            self.replayed = [tensor.clone() for tensor in self.tensors]
+            return graph if all(map(agree, self.tensors, real, self.before)) else None
         finally:
-            self.undo()
-        return graph
+            self.put(real)
 
-    def replay_was_right(self) -> bool:
-        """After a real update. A GPU may add in another order, so rounding is allowed for."""
-        for real, replayed, before in zip(self.tensors, self.replayed, self.before, strict=True):
-            error = (real.double() - replayed.double()).norm()
-            if error > 1e-2 * (real.double() - before.double()).norm():
-                return False
-        return True
+
+def agree(replayed: Tensor, real: Tensor, before: Tensor) -> bool:
+    """A GPU may add in another order, so rounding is allowed for."""
+    error = (real.double() - replayed.double()).norm()
+    return not error > 1e-2 * (real.double() - before.double()).norm()

@@ -1,11 +1,11 @@
 """Running an update as fast as is safe: compiled, as a CUDA graph, both or neither."""
 
 import ctypes
+import math
 import os
 import pickle
 import platform
 import random
-import types
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Protocol
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..messages import first_line, say
 from .captured_state import CapturedState
+from .compiler import Uncompilable, compile_whole
 from .graphs import Graph, Metrics, Trial
 
 COMPILE_FROM = 30_000  # updates, which repay the minute that compiling takes
@@ -39,6 +40,22 @@ def accelerate(
     return Update(step, agent, args.cuda_graph, compiled, args.precision == "bfloat16")
 
 
+class Obstacles(dict[str, str]):
+    """What has taken each of an agent's updates off the fast path. Compiled updates round otherwise
+    than eager ones, so a checkpoint keeps these entries, and a resumed run does not go back."""
+
+    ran_compiled = False  # the latest update in this process; a checkpoint does not keep it
+
+
+def obstacles_of(agent: nn.Module) -> Obstacles:
+    return vars(agent).setdefault("_obstacles", Obstacles())
+
+
+def ran_compiled(agent: nn.Module) -> bool:
+    """Whether the agent's latest update really ran compiled, whatever the flags asked for."""
+    return "_obstacles" in vars(agent) and obstacles_of(agent).ran_compiled
+
+
 def keep_freed_memory() -> None:
     """The C library hands large blocks back to the system when they are freed, and the next update
     then takes a page fault for every 4 kB of its activations."""
@@ -50,6 +67,11 @@ def keep_freed_memory() -> None:
 
 def host_generators() -> bytes:
     return pickle.dumps((np.random.get_state(), random.getstate()))
+
+
+def version(tensor: Tensor) -> float:
+    """Counts its changes. Without this private name, every tensor is taken to have changed."""
+    return getattr(tensor, "_version", math.nan)
 
 
 class Update:
@@ -76,28 +98,31 @@ class Update:
             return {key: x.detach() if isinstance(x, Tensor) else x for key, x in metrics.items()}
 
         self.eager = eager
-        self.compiled = compile_whole(eager, device) if compiled else None
+        self.compiled: Callable[..., Metrics] | None = None
+        try:
+            self.compiled = compile_whole(eager, device) if compiled else None
+        except Exception as error:
+            self.stop_compiling(error)
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, Graph] = {}
         self.captured: CapturedState | None = None
-        self.versions: dict[int, int] = {}
-        self.obstacle: str | None = None  # what keeps the update off the fast path
-        # Compiled updates round otherwise than eager ones. So once an update has left the fast
-        # path, the agent's checkpoint says so, and a resumed run does not go back to it.
-        self.known_obstacles = vars(agent).setdefault("_obstacles", {})
+        self.versions: dict[int, float] = {}
+        self.obstacle: str | None = None  # what keeps the update from being graphed, at least
+        self.known_obstacles = obstacles_of(agent)
         self.name = getattr(step, "__qualname__", "")
 
     def __call__(self, *variant: Hashable) -> Metrics:
-        if self.obstacle is None:
+        if self.compiled or not self.obstacle:
             self.look_for_obstacle()
-        if self.obstacle:
-            return self.eager(*variant)
         self.calls[variant] += 1
         if variant in self.graphs:
-            return self.graphs[variant]()
-        if self.calls[variant] <= WARM_UP:
-            return self.warm_up(variant)
-        return self.record(variant) if self.graphed else self.run(variant)
+            metrics = self.graphs[variant]()
+        elif self.calls[variant] <= WARM_UP:
+            metrics = self.warm_up(variant)
+        else:
+            metrics = self.record(variant) if self.graphed else self.run(variant)
+        self.known_obstacles.ran_compiled = self.compiled is not None
+        return metrics
 
     def look_for_obstacle(self) -> None:
         if self.name in self.known_obstacles:
@@ -107,67 +132,63 @@ class Update:
 
     def warm_up(self, variant: tuple) -> Metrics:
         self.captured = CapturedState(self.step)
-        self.versions = {id(x): x._version for x in self.captured.tensors()} | self.versions
+        self.versions = {id(x): version(x) for x in self.captured.tensors()} | self.versions
         before = host_generators()
         if self.compiled and self.calls.total() == 1:
             say("compiling the update, which takes about a minute the first time")
         metrics = self.run(variant)
         if self.graphed and host_generators() != before:
-            self.slow_down("the update draws from NumPy's or Python's generator")
+            self.stop_graphing("the update draws from NumPy's or Python's generator")
         elif self.graphed and (name := self.captured.unwatchable()):
-            self.slow_down(f"the update reads `{name}`, which is no tensor and may change")
+            self.stop_graphing(f"the update reads `{name}`, which is no tensor and may change")
         return metrics
 
     def record(self, variant: tuple) -> Metrics:
-        """Make a real update, and keep a graph of it only if that does the same."""
+        """Make a real update, and keep a graph of it only if that does the same. The real one comes
+        first, so that the memory which it used is free again for the graph."""
         tensors = CapturedState(self.step).tensors()
         changing = [
-            x for x in tensors if x.nbytes < LARGE or x._version != self.versions.get(id(x))
+            x for x in tensors if x.nbytes < LARGE or version(x) != self.versions.get(id(x))
         ]
-        trial = Trial(changing)
         try:
-            graph = trial.record(lambda: self.run(variant), self.device)
-        except RuntimeError as error:
-            self.slow_down(f"graph capture failed ({first_line(error.__context__ or error)})")
-            return self.eager(*variant)
+            trial = Trial(changing)
+        except torch.OutOfMemoryError:
+            self.stop_graphing("there is too little memory to check a graph")
+            return self.run(variant)
         metrics = self.run(variant)
-        if trial.replay_was_right():
-            self.graphs[variant] = graph
-        else:
-            self.slow_down("a recording of the update does not compute what the update does")
+        try:
+            if graph := trial.record(lambda: self.run(variant), self.device):
+                self.graphs[variant] = graph
+            else:
+                self.stop_graphing("a recording of the update does not compute what it does")
+        except Exception as error:  # the real update has just worked, so the fault is the graph's
+            self.stop_graphing(f"graph capture failed ({first_line(error.__context__ or error)})")
         return metrics
 
     def run(self, variant: tuple) -> Metrics:
         if self.compiled:
             try:
                 return self.compiled(*variant)
-            except torch._dynamo.exc.TorchDynamoException as error:
-                self.compiled = None
-                unless = ", unless a CUDA graph of it proves equal" if self.graphed else ""
-                reason = first_line(error)
-                say(f"note: the update cannot be compiled, so it runs eagerly{unless}: {reason}")
+            except Uncompilable as error:
+                self.stop_compiling(error)
         return self.eager(*variant)
+
+    def stop_compiling(self, error: Exception) -> None:
+        self.compiled = None
+        unless = ", unless a CUDA graph of it proves equal" if self.graphed else ""
+        say(f"note: the update cannot be compiled, so it runs eagerly{unless}: {first_line(error)}")
+
+    def stop_graphing(self, obstacle: str) -> None:
+        """A graph changes no result, so a resumed run is free to try again."""
+        self.obstacle = obstacle
+        self.graphed = False
+        self.graphs.clear()
+        how = "compiled" if self.compiled else "eagerly"
+        say(f"note: {obstacle}, so updates run {how}, without the speed of a graph")
 
     def slow_down(self, obstacle: str) -> None:
         self.obstacle = self.known_obstacles[self.name] = obstacle
+        self.compiled = None
+        self.graphed = False
         self.graphs.clear()
         say(f"note: {obstacle}, so updates run eagerly, without the speed of --compile or graphs")
-
-
-def compile_whole(function: Callable[..., Metrics], device: str) -> Callable[..., Metrics]:
-    # The compiler keeps a few versions of each piece of code and then gives up. With its own copy
-    # of the code, an update does not share that allowance with earlier runs in this process.
-    code = function.__code__.replace()
-    function = types.FunctionType(code, function.__globals__, closure=function.__closure__)
-    if "ONEFILE_RL_TRACE" in os.environ:
-        compiled = torch.compile(function, fullgraph=True, dynamic=False, backend="eager")
-    else:
-        from . import sparse  # only now, since the compiler is slow to import
-
-        options: dict = {"compile_threads": 1, "deterministic": True}  # no kernel wins by timing
-        if device == "cpu":  # where PyTorch's own random numbers are quicker than the compiler's
-            options |= {"fallback_random": True, **sparse.options()}
-        compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-    # Gradients are traced with the rest, and a change to a Python value is an error at once
-    tracing = torch._dynamo.config.patch(trace_autograd_ops=True, side_effect_replay_policy="error")
-    return tracing(compiled)
