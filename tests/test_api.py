@@ -41,7 +41,7 @@ def test_scripts_take_only_what_is_offered_and_the_page_describes_all_of_that():
 
 @pytest.mark.parametrize(
     ("part", "allowed"),
-    [("readers", []), ("tasks", ["readers"]), ("runs", []), ("speed", [])],
+    [("readers", []), ("tasks", ["readers"]), ("runs", ["speed"]), ("speed", [])],
 )
 def test_imports_point_one_way(part, allowed):
     parts = {"data", "readers", "runs", "speed", "tasks"}

@@ -15,16 +15,18 @@ from torch import Tensor, nn
 
 from ..files import Json, write
 from ..generators import random_state
+from ..speed.updates import ran_compiled
 from .flags import Flags
 
 
 class ResumeCheck:
     def __init__(self, folder: Path, agent: nn.Module, args: Flags) -> None:
         self.path = folder / ".after-checkpoint.json"
+        self.agent = agent
         self.weights = dict(agent.named_parameters())
         self.on_cpu = not any(x.is_cuda for x in self.weights.values())
         processor = [socket.gethostname(), torch.backends.cpu.get_cpu_capability()]
-        self.machine = [*processor, torch.__version__, args.threads, args.compile]
+        self.machine = [*processor, torch.__version__, args.threads]
         self.wanted = 0  # updates that are still to be noted
         self.expected: Json = {"outcomes": []}
 
@@ -70,15 +72,17 @@ class ResumeCheck:
             "moved": moved,
             "metrics": {k: x.item() for k, x in tensors.items()},
             "draws": draws,
+            "compiled": ran_compiled(self.agent),
         }
 
     def compare(self, then: Json, now: Json, strict_only: bool) -> str | None:
         """On the same CPU all must be equal. Elsewhere rounding differs, and grows quickly in a
         simulator, so only a first update on the same random numbers can be judged, and roughly."""
-        strict = self.on_cpu and self.expected["machine"] == self.machine
+        alike = then.get("compiled") == now["compiled"]  # on a GPU, the compiler has its own draws
+        strict = self.on_cpu and alike and self.expected["machine"] == self.machine
         if not strict:
             self.dismiss()
-            if strict_only or then["draws"] != now["draws"]:
+            if strict_only or then["draws"] != now["draws"] or not (alike or self.on_cpu):
                 return None
         tolerance = 0 if strict else 0.02
         for name, value in now["metrics"].items():
