@@ -157,7 +157,7 @@ def test_a_signal_outside_training_stops_the_run_at_once(run, baseline, function
 
 
 def checkpoint_always_then_die(module):
-    runs.run.CHECKPOINT_SECONDS = 0
+    runs.checkpoints.CHECKPOINT_SECONDS = 0
     signal_at(5, signal.SIGKILL)(module)
 
 

@@ -243,13 +243,13 @@ def released(request):
     return folders()
 
 
-def test_a_released_sweep_finishes_and_takes_more_seeds(released):
+def test_a_released_sweep_finishes_and_names_the_way_to_more_seeds(released):
     assert "3 runs: 1 finished" in benchmark("status")
     before = snapshot(released[0])
     benchmark(in_forks=True)
     assert "resuming at step" in (released[1] / "output.log").read_text()
-    benchmark("--seeds", 0, 3, in_forks=True)
-    assert "4 runs: 4 finished" in benchmark("status") and snapshot(released[0]) == before
+    assert "--scripts" in benchmark("--seeds", 0, 3, code=1)
+    assert "3 runs: 3 finished" in benchmark("status") and snapshot(released[0]) == before
 
 
 def test_a_released_sweeps_run_is_adopted(released):

@@ -86,6 +86,10 @@ class Sweep:
         return value_of(entry.flags, "device") or self.script(entry).device
 
     def try_out(self) -> None:
+        for script in self.scripts.values():
+            if "stop_after" not in script.fields:
+                remedy = "give --scripts a copy of today's script"
+                raise UserError(f"{script.path} has no runs.Flags; {remedy}")
         ignored = {"simulators"} if self.options.python != sys.executable else set()
         with tempfile.TemporaryDirectory() as scratch:
             trials = Trials(self.out, self.scripts, Path(scratch))

@@ -54,9 +54,6 @@ def share_out(scripts: list[Script], flags: list[str], grid: Grid, tasks: list[s
 
     if flags and not flags[0].startswith("--"):
         raise UserError(f"{flags[0]}, after `--`, is not a flag")
-    for script in scripts:
-        if "stop_after" not in script.fields:
-            raise UserError(f"{script.path} has no runs.Flags; start from a copy of today's script")
     given = [word.partition("=")[0] for word in flags if word.startswith("--")]
     given += [f"--{name.replace('_', '-')}" for name in grid]
     given += ["--dataset" for task in tasks if "=" in task]
