@@ -18,6 +18,8 @@ from . import job
 from .manifest import Queue
 
 DEFAULT_ARRAY_LIMIT = 1001
+EARLY = 60  # seconds by which Slurm may signal sooner than it was asked to
+START_UP = 60  # seconds that a run needs to begin training
 
 
 def call(*command: str) -> str:
@@ -52,13 +54,14 @@ def array_limit() -> int:
 
 
 def check_time(limit: str | None, grace: int) -> None:
-    """Slurm reads M, M:S and H:M:S, and forms with days, which are long enough."""
-    if limit and re.fullmatch(r"\d+(:\d+){0,2}", limit):
-        parts = [int(part) for part in limit.split(":")]
-        units = (3600, 60, 1) if len(parts) == 3 else (60, 1)
+    """Slurm reads M, M:S and H:M:S, and after a number of days and a dash, H, H:M and H:M:S."""
+    if limit and re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):
+        parts = [int(part) for part in re.split("[-:]", limit)]
+        units = (86400, 3600, 60, 1)[0 if "-" in limit else 1 if len(parts) == 3 else 2 :]
         seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
-        if 0 < seconds <= grace:
-            raise UserError(f"--time {limit} is {seconds} s, and --grace takes {grace} s of that")
+        if 0 < seconds < (least := grace + EARLY + START_UP):
+            cause = f"--grace takes {grace} s of that, and Slurm may signal {EARLY} s early"
+            raise UserError(f"--time {limit} is {seconds} s, but {cause}; give at least {least} s")
 
 
 def asks_for_gpus(options: argparse.Namespace) -> bool:
