@@ -160,6 +160,15 @@ def test_the_mirror_stands_in_under_the_same_checks(mirror, benchmark):
     assert fetch(benchmark).read_bytes() in mirror.files.values()
 
 
+def test_a_set_that_the_mirror_lacks_can_be_put_in_the_cache_by_hand(mirror):
+    path = Path(os.environ["OGBENCH_DATASET_DIR"], "scene-play-v0.npz")
+    with pytest.raises(UserError, match=r"down/scene.*404.*\n.*mirror/scene.*404") as error:
+        download.fetch("OGBENCH", path.name)
+    assert f"Put the file at {path}," in str(error.value)
+    path.write_bytes(mirror.files[f"/mirror/{CUBE_FILE}"])
+    assert download.fetch("OGBENCH", path.name) == path and len(mirror.paths) == 2
+
+
 def test_a_strangers_mirror_is_not_asked_for_a_file_with_no_known_checksum(mirror):
     with pytest.raises(UserError, match="404"):
         load("maze2d-umaze-v1")
