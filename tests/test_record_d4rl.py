@@ -1,6 +1,9 @@
 """Regenerated sets."""
 
+import contextlib
+import io
 import os
+import resource
 from pathlib import Path
 
 import h5py
@@ -34,6 +37,16 @@ def test_maze2d_is_one_unbroken_run_that_reaches_its_targets(monkeypatch):
     assert np.array_equal(arrays["rewards"], np.linalg.norm(obs[:, :2] - 6, axis=1) <= 0.5)
     loaded = tasks.make("maze2d-medium-v1").get_wrapper_attr("get_dataset")("set.hdf5")
     assert loaded["metadata/regenerated"] is True and np.array_equal(loaded["timeouts"], ends)
+
+
+def test_a_full_disk_is_an_error_and_leaves_no_file():
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large"), contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, (soft, hard))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))  # pytest's is a file
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, hard))
+        record("maze2d-umaze-v1", rows=600)
+    assert not list(Path().glob("*set.hdf5*"))
 
 
 def test_a_seed_decides_the_file():

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium as gym
-import h5py
 import imageio.v2 as imageio
 import numpy as np
 import tyro
@@ -28,6 +27,7 @@ import tyro
 from onefile_rl import files, runs
 from onefile_rl.messages import UserError, blame, nearest
 from onefile_rl.tools._command import run_tool
+from onefile_rl.tools._hdf5 import new_hdf5
 from onefile_rl.tools._play.export import export
 from onefile_rl.tools._play.saved import Saved
 from onefile_rl.tools._scripts.words import spell
@@ -103,7 +103,7 @@ def record(run: Saved, options: Options, path: Path) -> str:
             run.script.play_episode(run.policy, env, args, int(seeds.generate_state(1)[0]))
             columns = zip(COLUMNS.items(), zip(*env.rows, strict=True), strict=True)
             episodes.append({key: np.array(column, dtype) for (key, dtype), column in columns})
-    with h5py.File(path, "w") as file:
+    with new_hdf5(path) as file:
         file.attrs.update(format=1, recorded_by="onefile-rl tools/play.py")
         file.attrs["policy"] = json.dumps(source)
         for key in COLUMNS:

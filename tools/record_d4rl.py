@@ -26,6 +26,7 @@ from onefile_rl.files import Json
 from onefile_rl.messages import UserError
 from onefile_rl.tasks.catalog import ADROIT, GOAL_NAMES, LOCOMOTION
 from onefile_rl.tools._command import run_tool
+from onefile_rl.tools._hdf5 import new_hdf5
 from onefile_rl.tools._record.policies import StoredPolicy
 from onefile_rl.tools._record.waypoints import episode_rows, play_maze, play_pointmaze
 
@@ -110,7 +111,7 @@ def record(options: Options) -> np.ndarray:
     rows, provenance = start(options)
     provenance |= {"regenerated": True, "recorded_by": "onefile-rl tools/record_d4rl.py"}
     provenance |= {"task": options.env, "seed": options.seed, "mujoco": mujoco.__version__}
-    with files.atomic(out) as part, h5py.File(part, "w", locking=False) as file:
+    with files.atomic(out) as part, new_hdf5(part) as file:
         for key, value in provenance.items():
             file[f"metadata/{key}"] = value
         write_rows(file, rows, options.rows)

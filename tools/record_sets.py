@@ -10,7 +10,6 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 import tyro
@@ -20,6 +19,7 @@ from onefile_rl.files import Json
 from onefile_rl.messages import UserError
 from onefile_rl.tasks.replaying import Progress, Task
 from onefile_rl.tools._command import run_tool
+from onefile_rl.tools._hdf5 import new_hdf5
 from onefile_rl.tools._play.saved import Saved
 from onefile_rl.tools.record_d4rl import write_rows
 
@@ -99,10 +99,9 @@ def record(options: Options) -> None:
             yield as_stored(run.script.take_step(task, policy, policy.agent.explore)[0], policy)
 
     with contextlib.ExitStack() as stack:  # all five appear, or none
-        sets = {}
-        for name, path in paths.items():
-            part = stack.enter_context(files.atomic(path))
-            sets[name] = stack.enter_context(h5py.File(part, "w", locking=False))
+        parts = {name: stack.enter_context(files.atomic(path)) for name, path in paths.items()}
+        sets = {name: stack.enter_context(new_hdf5(part)) for name, part in parts.items()}
+        for name in SETS:
             sets[name].update({f"metadata/{key}": value for key, value in notes.items()})
         for k, policy in enumerate(policies):
             seed = run.args.seed + (k + 1) * 2**32  # which no run has, so the episodes are new
