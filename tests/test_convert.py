@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import pickle
+import resource
 import shlex
 import sys
 import tempfile
@@ -121,9 +122,7 @@ def test_a_description_has_the_figures():
     write_hdf5("data.hdf5", end_to_end(parts))
     description, error = run("data.hdf5")
     assert error is None and "episodes: 3 (1 end in a terminal, 0 are unfinished" in description
-    assert (
-        "steps: 62, which give 60 transitions" in description and "lengths: 12 to 30" in description
-    )
+    assert "steps: 62\n  lengths: 12 to 30" in description
     assert f"mean {np.mean([part['rewards'].sum() for part in parts]):.1f}" in description
     assert description.endswith("Its layout needs no conversion.\n")
     assert [path.name for path in Path().iterdir()] == ["data.hdf5"]
@@ -370,6 +369,199 @@ def test_an_odd_episode_is_named():
     assert "in b.npz, it has no 'rewards'" in run("folder")[1]
 
 
+def without_rewards(parts):
+    return [without(part, "rewards") for part in parts]
+
+
+def test_demonstrations_without_rewards():
+    parts = without_rewards(episodes(20, 30, 25))
+    arrays = {f"data/demo_{k}/{key}": x for k, part in enumerate(parts) for key, x in part.items()}
+    path = converted(write_hdf5("demos.hdf5", arrays))
+    assert_same(path, end_to_end(parts))
+    assert "It has no rewards" in run(path)[0]
+    assert len(load("Pendulum-v1", str(path), goals=True).lengths) == 3
+    by_time = without(side_by_side(three_envs()), "rewards")
+    assert_same(converted(saved(by_time)), end_to_end(without_rewards(three_envs())))
+
+
+@pytest.mark.parametrize("in_a_tuple", [False, True])
+def test_d3rlpys_dump(in_a_tuple):
+    parts = episodes(*range(5, 17))
+    arrays = {"columns": ["observations", "actions", "rewards", "terminated"], "version": "2.1"}
+    for k, part in enumerate(parts):
+        obs = part["observations"]
+        split = {f"observations_{k}_0": obs[:, :2], f"observations_{k}_1": obs[:, 2:]}
+        arrays |= split if in_a_tuple else {f"observations_{k}": obs}
+        arrays |= {f"actions_{k}": part["actions"], f"rewards_{k}": part["rewards"][:, None]}
+        arrays[f"terminated_{k}"] = part["terminals"][-1]
+    path = write_hdf5("buffer.h5", arrays | {"num_episodes": 12})
+    assert_same(converted(path), without(end_to_end(parts), "next_observations"))
+
+
+def all_seen(part):
+    return np.concatenate([part["observations"], part["next_observations"][-1:]])
+
+
+def ids_of(parts, labels, more=0):
+    return np.repeat(labels, [len(part["actions"]) + more for part in parts])
+
+
+@pytest.mark.parametrize("ends", ["flags", "ids", "an id for each observation"])
+def test_one_more_observation_in_each_episode(ends):
+    parts = episodes(20, 30, 25, 9)
+    truth = end_to_end(parts)
+    arrays = without(truth, "next_observations")
+    arrays["observations"] = np.concatenate([all_seen(part) for part in parts])
+    if ends != "flags":
+        arrays = without(arrays, "timeouts") | {"episode": ids_of(parts, range(4), ends != "ids")}
+    assert_same(converted(saved(arrays)), truth)
+
+
+@pytest.mark.parametrize("lengths", [(30, 12, 30, 30, 7), (30, 30), (12,)])
+@pytest.mark.parametrize("rewarded", [True, False])
+def test_imitations_archive_whose_terminal_includes_time_limits(lengths, rewarded):
+    rng = np.random.default_rng(0)
+    parts = [episode(rng, length, length < 30) for length in lengths]
+    truth = end_to_end(parts if rewarded else without_rewards(parts))
+    arrays = {"obs": np.concatenate([all_seen(part) for part in parts]), "acts": truth["actions"]}
+    arrays |= {"terminal": [True] * len(parts), "indices": np.cumsum(lengths[:-1])}
+    arrays |= {"infos": np.full(sum(lengths), {})} | (
+        {"rews": truth["rewards"]} if rewarded else {}
+    )
+    assert_same(converted(saved(arrays)), truth)
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2, 3], [7.0, 3.0, 7.0, 3.0], ["b", "a", "d", "c"]])
+def test_episode_ids(labels):
+    parts = episodes(20, 30, 25, 9)
+    truth = without(end_to_end(parts), "next_observations")
+    arrays = without(truth, "timeouts")
+    assert_same(converted(saved(arrays | {"episode_id": ids_of(parts, labels)})), truth)
+    path = saved(arrays | {"run": ids_of(parts, labels)[:, None]})
+    assert_same(converted(path, "--rename", "run=episode_ids"), truth)
+
+
+@pytest.mark.parametrize("labels", [range(8), [0, 1, 0, 1, 2, 0, 1, 2]])
+def test_episode_ids_of_environments_in_turn(labels):
+    truth = end_to_end(three_envs())
+    ids = np.repeat(labels, [25, 35, 40, 9, 11, 12, 18, 30]).reshape(3, 60).T
+    assert_same(converted(saved(in_turn(side_by_side(three_envs()) | {"ep_id": ids}))), truth)
+
+
+def with_filler(part, late):
+    """A row for each observation. The arrays that are `late` start with NaN, and others end so."""
+    arrays = {"observations": all_seen(part)}
+    for key in COLUMNS[1:5]:
+        row = 0 if key in late else len(part[key])
+        arrays[key] = np.insert(np.float32(part[key]), row, np.nan, axis=0)
+    return arrays
+
+
+@pytest.mark.parametrize("late", [(), COLUMNS[1:5], COLUMNS[2:5]])
+@pytest.mark.parametrize("in_one_file", [False, True])
+def test_nan_as_filler_in_each_episodes_spare_row(late, in_one_file):
+    parts = episodes(20, 30, 25)
+    filled = [with_filler(part, late) for part in parts]
+
+    def source():
+        if in_one_file:
+            return saved(end_to_end(filled))
+        arrays = {f"demo_{k}/{key}": x for k, part in enumerate(filled) for key, x in part.items()}
+        return write_hdf5("data.hdf5", arrays)
+
+    assert_same(converted(source()), end_to_end(parts))
+    filled[0]["actions"][7] = filled[0]["rewards"][7] = np.nan
+    assert "has NaN or infinity in row 7 of" in run(source())[1]
+
+
+@pytest.mark.parametrize("filler", [0, np.nan])
+def test_padded_episodes_with_their_last_observations(filler):
+    parts = episodes(30, 12, 21, 25)
+    padded = {key: np.full((4, 30, *parts[0][key].shape[1:]), filler, "f") for key in COLUMNS[1:5]}
+    padded["observations"] = np.full((4, 31, 3), filler, "f")
+    for number, part in enumerate(parts):
+        for key, array in without(part | {COLUMNS[0]: all_seen(part)}, COLUMNS[-1]).items():
+            padded[key][number, : len(array)] = array
+    assert_same(converted(saved(padded)), end_to_end(parts))
+
+
+def test_nan_as_filler_in_an_unfilled_buffer_and_after_a_terminal():
+    truth = end_to_end(episodes(20, 30, 25))
+    buffer = {key: np.concatenate([x, x * np.nan]) for key, x in truth.items()}
+    buffer["next_observations"][49] = np.nan
+    truth["next_observations"][49] = truth["observations"][49]
+    assert_same(converted(saved(buffer)), truth)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "prizes", "terminal"),
+    [
+        ([8, 8, 8], [3, 1, -2], [1, 1, 1]),
+        ([8, 8, 8], [0, 1, 0], [1, 1, 1]),  # the task ends there, whether won or lost
+        ([8, 3, 8, 8], [1, 0, 1, 1], [1, 1, 1, 1]),
+        ([8, 3, 8, 8], [0, 1, 1, 0], [0, 1, 1, 0]),  # one is won just at the limit
+    ],
+)
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_equal_length_successes_are_no_time_limits(lengths, prizes, terminal, noise):
+    arrays, ends = end_to_end(episodes(*lengths)), np.cumsum(lengths) - 1
+    arrays["rewards"] *= noise
+    arrays["rewards"][ends] += prizes
+    arrays["dones"] = arrays.pop("terminals") | arrays.pop("timeouts")
+    found = read(converted(saved(arrays)))
+    assert found["terminals"][ends].tolist() == terminal
+    assert (found["terminals"] != found["timeouts"]).tolist() == arrays["dones"].tolist()
+    np.testing.assert_array_equal(found["rewards"], arrays["rewards"])
+
+
+def test_successes_that_are_recorded_to_one_length_stay_terminal():
+    parts = episodes(10, 10, 10)
+    for part in parts:
+        part["terminals"][-3:] = True
+    found = read(converted(robomimic(parts)))
+    np.testing.assert_array_equal(found["terminals"], end_to_end(parts)["terminals"])
+
+
+def test_observations_logged_after_the_action():
+    parts = episodes(20, 30, 1, 25)
+    arrays = end_to_end(parts)
+    arrays["observations"] = arrays.pop("next_observations")
+    truth = end_to_end([{key: x[1:] for key, x in part.items()} for part in parts])
+    assert_same(converted(saved(arrays), "--observations-after"), truth)
+    path = saved(arrays | {"next_observations": arrays["observations"]})
+    assert_same(converted(path, "--observations-after"), truth)
+    path = saved(without(arrays, "timeouts"))
+    assert "add --horizon" in run(path, "--observations-after")[1]
+    path = saved(end_to_end([with_filler(part, COLUMNS[1:5]) for part in parts[:2]]))
+    assert_same(converted(path, "--observations-after"), end_to_end(parts[:2]))
+
+
+def test_any_files_actions_are_scaled_to_the_tasks_bounds():
+    truth = end_to_end(episodes(20, 30))
+    unit = np.c_[truth["actions"], -truth["actions"]] / 2
+    path = write_hdf5("data.hdf5", truth | {"actions": unit})
+    path = converted(path, "--action-low", -4, 16, "--action-high", 4, 30)
+    assert_same(path, truth | {"actions": np.float32(unit * [4.0, 7.0] + [0, 23])})
+
+
+def test_too_large_a_file_is_not_called_damaged():
+    with h5py.File("big.hdf5", "w") as file:
+        for key in COLUMNS[:3]:
+            file.create_dataset(key, (10**13,), "f", chunks=True)
+    assert "GB of memory" in run("big.hdf5")[1]
+
+
+def test_a_full_disk_is_named_and_leaves_no_file():
+    def leave_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    words = ROOT / "tools/convert.py", saved(end_to_end(episodes(600, 600))), "--out", "out.hdf5"
+    process = python(*words, preexec_fn=leave_little_room)
+    assert process.returncode == 1 and process.stderr.count("\n") == 1
+    assert "cannot write out.hdf5" in process.stderr and "too large" in process.stderr
+    assert [path.name for path in Path().iterdir()] == ["data.npz"]
+
+
 def test_other_names_and_precisions():
     truth = end_to_end(episodes(20, 30))
     precise = truth["next_observations"].astype(np.float64) * (1 + 1e-8)
@@ -419,7 +611,7 @@ def test_shuffled_rows():
         ({"actions": np.zeros((49, 1))}, [], "'actions' has 49 rows"),
         ({"actions": np.array(["left"] * 50)}, [], "'actions' is not an array of numbers"),
         ({"rewards": np.zeros((50, 2))}, [], "not one number for each step"),
-        ({"rewards": np.float32(1)}, [], "'rewards' is not an array of numbers"),
+        ({"rewards": np.float32(1)}, [], "'rewards' has 1"),
         ({"terminals": np.full(50, 0.99)}, [], "only 0 and 1"),
         ({"terminations": np.ones(50)}, [], "disagree"),
         ({"next_observations": np.zeros((50, 2))}, [], "different shapes"),
@@ -429,6 +621,7 @@ def test_shuffled_rows():
         ({}, ["--autoreset", "next-step"], "have a reward"),
         ({}, ["--rename", "actions"], "YOUR_NAME=NAME"),
         ({}, ["--action-low", -2, "--action-high", 2], "not scaled"),
+        ({"observations": np.zeros((53, 3))}, [], "'observations' has 53"),
         ({}, ["--shifted"], "a file or group for each episode"),
     ],
 )

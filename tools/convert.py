@@ -4,7 +4,7 @@
     python tools/convert.py FILE --out mine.hdf5    convert it
 
 FILE is an HDF5 or .npz file, or a folder with one for each episode. It may hold the rows of vector
-environments, a Stable-Baselines3 buffer's arrays or robomimic's demonstrations.
+environments, or the data of Stable-Baselines3, d3rlpy, imitation or robomimic.
 """
 
 import dataclasses
@@ -15,7 +15,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import h5py
 import numpy as np
 import tyro
 
@@ -25,6 +24,7 @@ from onefile_rl.tools._convert.columns import minari_folder
 from onefile_rl.tools._convert.continuity import Ruler, spread_over
 from onefile_rl.tools._convert.episodes import Episodes, next_rows, read
 from onefile_rl.tools._convert.job import Job, Table, flat
+from onefile_rl.tools._hdf5 import new_hdf5
 from onefile_rl.tools._scripts.words import spell
 
 
@@ -32,17 +32,15 @@ def figures(episodes: Episodes) -> Iterator[str]:
     lengths = episodes.lengths()
     terminal = episodes.terminal[episodes.last]
     counted = episodes.finished[episodes.last] & (terminal | (lengths > 1))
-    rewards = episodes.steps["rewards"].astype(np.float64)
-    returns = np.add.reduceat(rewards, np.cumsum(lengths) - lengths)[counted]
     endings = f"{terminal.sum():,} end in a terminal, {(~counted).sum():,} are unfinished or stray"
-    transitions = (episodes.terminal | ~episodes.last).sum()
     yield f"episodes: {len(lengths):,} ({endings})"
-    yield f"steps: {lengths.sum():,}, which give {transitions:,} transitions"
+    yield f"steps: {lengths.sum():,}"
     yield f"lengths: {lengths.min():,} to {lengths.max():,}, mean {lengths.mean():,.1f}"
-    if len(returns):
+    if "rewards" in episodes.steps and counted.any():
+        rewards = episodes.steps["rewards"].astype(np.float64)
+        returns = np.add.reduceat(rewards, np.cumsum(lengths) - lengths)[counted]
         yield f"returns: {returns.min():.1f} to {returns.max():.1f}, mean {returns.mean():.1f}"
-    for name in ("observations", "actions", "rewards"):
-        array = episodes.steps[name]
+    for name, array in episodes.steps.items():
         shape = f", shape {array.shape[1:]}" if array.ndim > 1 else ""
         yield f"{name}: {float(array.min()):.4g} to {float(array.max()):.4g}{shape}"
 
@@ -50,7 +48,9 @@ def figures(episodes: Episodes) -> Iterator[str]:
 def doubts(episodes: Episodes) -> Iterator[str]:
     steps, obs = episodes.steps, episodes.steps["observations"]
     if not episodes.limits_known:
-        yield "Nothing marks the time limits, so episodes may run together here. Add --horizon."
+        yield "Nothing marks the time limits. Add --horizon, or --rename NAME=episode_ids."
+    if "rewards" not in steps:
+        yield "It has no rewards, which only the goal scripts allow. Try --rename NAME=rewards."
     if singles := (episodes.lengths() == 1).sum():
         yield f"Episodes of a single row: {singles:,}. If environments took turns, add --envs."
     inner = np.flatnonzero(~episodes.last)
@@ -63,7 +63,7 @@ def doubts(episodes: Episodes) -> Iterator[str]:
         ruler = Ruler(obs)
         if ruler.typical(rows, 1) > 0.6 * ruler.typical(rows, strangers - rows):
             yield "Neighbouring rows are unrelated, so they may not be in time order (see --envs)."
-    for name in ("observations", "actions", "rewards"):
+    for name in sorted(steps.keys() - {"next_observations"}):
         array = flat(steps[name])
         if len(constant := np.flatnonzero(array.min(0) == array.max(0))):
             yield f"These dimensions of '{name}' never change: {np.array_str(constant, 10**6)}."
@@ -137,13 +137,15 @@ def main() -> None:
             check_destination(job.source, job.out, job.overwrite)
         with np.errstate(all="ignore"):  # NaN and overflow are reported by row
             data = read(job)
+        if not job.has_rewards:
+            del data.steps["rewards"]
         show("Arrays", job.contents)
         show("How it is read", job.changes)
         show("Figures", figures(data))
         show("What looks wrong", [*job.doubts, *doubts(data)])
         if job.out:
             with blame(f"cannot write {job.out}"), atomic(job.out) as part:
-                with h5py.File(part, "w", locking=False) as file:
+                with new_hdf5(part) as file:
                     file.update(in_d4rl_layout(data))
                 check_destination(job.source, job.out, job.overwrite)  # reading can take minutes
             print(f"wrote {job.out}")
@@ -155,7 +157,8 @@ def main() -> None:
             print("Its layout needs no conversion.")
     except (UserError, OSError, MemoryError) as error:
         show("Arrays", job.contents)  # the remedy often needs their names
-        sys.exit(f"error: {job.source}: {error}")
+        cause = "there is too little memory for it" if isinstance(error, MemoryError) else error
+        sys.exit(f"error: {job.source}: {cause}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from onefile_rl.limits import check_memory
 from onefile_rl.messages import UserError, blame
 
 from .job import Job, Table, flat
@@ -22,6 +23,7 @@ ONE_FILE, GROUPS, FOLDER = "one file", "a group for each episode", "a folder of 
 NAMES = tomllib.loads(Path(__file__).with_name("names.toml").read_text("utf-8"))
 ENDS = ("terminals", "timeouts", "episode_terminals", "dones")
 FLAGS = (*ENDS, "episode_starts")
+COPIES, IN_PARTS = 3, "convert it in parts"  # so many copies of the data are in memory at once
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -62,18 +64,30 @@ def episode_groups(file: h5py.File, filter_key: str | None) -> dict[str, h5py.Gr
     return {name: parent[name] for name in in_order(names)}
 
 
+def d3rlpy_episodes(file: h5py.File) -> dict[str, Arrays]:
+    """Its dumps have actions_0, actions_1 and so on, and observations_0_1 for a tuple's part."""
+    episodes: dict[str, Arrays] = {}
+    for name in in_order(file) if "num_episodes" in file else []:
+        if match := re.fullmatch(r"(\D+)_(\d+)(?:_(\d+))?", name):
+            key = f"{match[1]}/{match[3]}" if match[3] else match[1]
+            episodes.setdefault(f"episode {match[2]}", {})[key] = file[name]
+    return episodes
+
+
 def in_file(path: Path, filter_key: str | None) -> Iterator[tuple[str, Arrays]]:
     """The name and arrays of each episode's group, or no name and all the arrays."""
     if not path.is_dir() and h5py.is_hdf5(path):
         with h5py.File(path, "r", locking=False) as file:  # cluster file systems may lack locks
-            for name, group in (episode_groups(file, filter_key) or {"": file}).items():
-                yield name, in_group(group)
+            groups = episode_groups(file, filter_key) or {"": file}
+            each = ((name, in_group(group)) for name, group in groups.items())
+            yield from d3rlpy_episodes(file).items() or each
     elif filter_key:
         raise UserError("--filter-key is for robomimic's files")
     elif path.is_dir():
         yield "", {npy.stem: unless_pickled(np.load, npy) for npy in path.glob("[!.]*.npy")}
     elif zipfile.is_zipfile(path):
         with np.load(path) as archive:
+            check_memory(sum(part.file_size for part in archive.zip.infolist()), IN_PARTS)
             names = [name[:-4] for name in archive.zip.namelist() if name.endswith(".npy")]
             yield "", {name: unless_pickled(archive.get, name) for name in names}
     else:
@@ -137,10 +151,11 @@ def numbers(name: str, arrays: Arrays) -> np.ndarray:
     array = arrays[name]
     if array is None:
         raise UserError(f"'{name}' holds Python objects, which are never unpickled; save numbers")
-    if array.dtype.kind not in "biuf" or not array.shape:
+    if array.dtype.kind not in "biuf" or array.shape is None:
         raise UserError(f"'{name}' is not an array of numbers with a row for each step")
-    with blame(f"'{name}' is damaged"):
-        return np.asarray(array)
+    check_memory(COPIES * array.nbytes, IN_PARTS)
+    with blame(f"cannot read '{name}'"):
+        return np.atleast_1d(array)
 
 
 def joined(group: str, arrays: Arrays, leading: int, job: Job) -> np.ndarray:
@@ -165,7 +180,9 @@ def joined(group: str, arrays: Arrays, leading: int, job: Job) -> np.ndarray:
 
 def count_leading_axes(arrays: Arrays, found: dict[str, list[str]]) -> int:
     """Two where every array is indexed [time, environment], or the other way round."""
-    rewards, actions = (numbers(found[name][0], arrays) for name in ("rewards", "actions"))
+    actions = numbers(found["actions"][0], arrays)
+    scalars = [name for ours in ("rewards", *FLAGS) for name in found.get(ours, [])]
+    rewards = numbers(scalars[0], arrays) if scalars else actions[..., 0]  # or what has their shape
     if rewards.ndim < 2:
         return 1
     # A column of rewards is ordinary, unless it is one environment's, and all arrays have its axis
@@ -181,9 +198,10 @@ def one_for_each_step(name: str, arrays: Arrays, leading: int) -> np.ndarray:
     return array.reshape(array.shape[:leading])
 
 
-def flags(names: list[str], arrays: Arrays, leading: int) -> np.ndarray:
+def flags(names: list[str], arrays: Arrays, leading: int, has_filler: bool) -> np.ndarray:
     """One kind of flag, which may be stored under several of its names."""
-    array, *others = (one_for_each_step(name, arrays, leading) for name in names)
+    stored = (one_for_each_step(name, arrays, leading) for name in names)
+    array, *others = map(np.nan_to_num, stored) if has_filler else stored
     if len(odd := np.nonzero((array != 0) & (array != 1))[0]):
         raise UserError(f"'{names[0]}' must hold only 0 and 1, and row {odd[0]} does not")
     if not all(np.array_equal(array, other) for other in others):
@@ -195,39 +213,72 @@ def to_table(arrays: Arrays, job: Job) -> Table:
     arrays = renamed(arrays, job)
     present = {name.split("/")[0] for name in arrays}
     found = {ours: [name for name in names if name in present] for ours, names in NAMES.items()}
-    for name in ("observations", "actions", "rewards"):
+    required = ["observations", "actions", *(["rewards"] if job.has_rewards else [])]
+    for name in required:
         if not found[name]:
             raise UserError(f"it has no '{name}'. For another name, add --rename NAME={name}")
+    if found["rewards"] and job.has_rewards is False:
+        raise UserError("it has 'rewards', unlike the episodes before it")
+    job.has_rewards = bool(found["rewards"])
     if found["terminals"] and found["timeouts"]:  # then vaguer flags add nothing
         del found["dones"], found["episode_starts"]
+    ids = [arrays.get(name) for name in found.pop("episode_ids")]
     leading = count_leading_axes(arrays, found)
-    table = {}
+    table: Table = {}
     for ours, names in found.items():
         if not names:
             continue
         if names[0] not in (ours, "terminations", "truncations"):  # which the scripts read too
             job.changes.append(f"'{names[0]}' is read as '{ours}'.")
         if ours in FLAGS:
-            table[ours] = flags(names, arrays, leading)
+            table[ours] = flags(names, arrays, leading, bool(np.isnan(table["actions"]).any()))
         elif ours == "rewards":
             table[ours] = one_for_each_step(names[0], arrays, leading)
         elif ours == "actions" or names[0] in arrays:
             table[ours] = numbers(names[0], arrays)
         else:
             table[ours] = joined(names[0], arrays, leading, job)
+    rewards = table.setdefault("rewards", np.zeros(table["actions"].shape[:leading]))
+    if {"acts", "terminal", "indices"} <= arrays.keys():  # imitation's: where each episode starts,
+        ids = [np.searchsorted(numbers("indices", arrays), np.arange(len(rewards)), "right")]
+        table["dones"] = table.pop("terminals")  # and whether it ended, if only at the time limit
+    for labels in ids:  # numbers or text. A single one only names its file
+        if labels is not None and labels.size >= max(2, rewards.size):
+            ranks = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+            table["episode_ids"] = one_for_each_step("episode_ids", {"episode_ids": ranks}, leading)
     return table
 
 
+def flagged_ends(table: Table) -> np.ndarray:
+    none = np.zeros(table["rewards"].shape, bool)
+    return np.any([table.get(name, none) for name in ENDS], axis=0)
+
+
+def labelled_ends(table: Table) -> np.ndarray:
+    """The rows after which the episode's id changes, and the last of each stream."""
+    ids = table.get("episode_ids", np.zeros(len(table["actions"])))
+    return (np.diff(ids, append=-1) != 0) | table.get("edge", False)
+
+
 def check_lengths(table: Table, job: Job) -> Table:
-    """For one environment's rows, after which there may be one more observation."""
-    rows = len(table["rewards"])
-    obs = table["observations"]
-    if len(obs) == rows + 1 and "next_observations" not in table:
-        job.changes.append("There is one observation more, which gives 'next_observations'.")
-        table = table | {"observations": obs[:-1], "next_observations": obs[1:]}
+    """For one environment's rows. Each episode may have one more observation, or a single flag."""
+    rows, obs = len(table["actions"]), table["observations"]
+    if "episode_ids" in table and rows < len(obs) == len(table["episode_ids"]):
+        table["episode_ids"] = table["episode_ids"][~labelled_ends(table)]
+    last = labelled_ends(table)
     for name, array in table.items():
-        if len(array) != rows:
-            raise UserError(f"'{name}' has {len(array)} rows but 'rewards' has {rows}")
+        if name in ENDS and len(array) == last.sum():
+            table[name] = np.isin(np.arange(rows), np.flatnonzero(last)[array])
+        elif len(array) != rows and name != "observations":
+            raise UserError(f"'actions' has {rows} rows but '{name}' has {len(array)}")
+    if len(obs) != rows + last.sum():
+        last |= flagged_ends(table) | np.roll(table.get("episode_starts", False), -1)
+    if len(obs) - rows in (1, last.sum()) and "next_observations" not in table:
+        job.changes.append("There are more observations than steps: they give 'next_observations'.")
+        own = np.arange(rows) + (np.cumsum(last) - last) * (len(obs) > rows + 1)
+        table = table | {"observations": obs[own], "next_observations": obs[own + 1]}
+    elif len(obs) != rows:
+        raise UserError(f"'actions' has {rows} rows but 'observations' has {len(obs)}")
     if table.get("next_observations", obs).shape[1:] != obs.shape[1:]:
         raise UserError("'next_observations' and 'observations' have different shapes")
     return table

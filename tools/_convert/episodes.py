@@ -4,19 +4,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onefile_rl.limits import check_memory
 from onefile_rl.messages import UserError
 
 from . import columns, vector
-from .columns import GROUPS, ONE_FILE, pieces
+from .columns import ENDS, GROUPS, ONE_FILE, flagged_ends, labelled_ends, pieces
 from .continuity import same_rows
-from .job import Job, Table, flat, select
+from .job import Job, Table, blank, flat, missing, select
+
+STEPS = ("observations", "actions", "rewards", "next_observations")
+MARKS = {"timeouts", "episode_terminals", "dones", "episode_ids"}  # which show time limits
 
 
 @dataclass
 class Episodes:
     """One after another, with a row for each step."""
 
-    steps: Table  # observations, actions, rewards and perhaps next_observations
+    steps: Table  # of STEPS, the last of which may be absent
     terminal: np.ndarray
     last: np.ndarray  # of an episode
     finished: np.ndarray  # the last row of an episode that did not just break off
@@ -31,7 +35,7 @@ class Episodes:
 
 def read_streams(job: Job) -> tuple[str, dict[str, Table]]:
     """The layout, and by name each stretch of rows that one environment produced."""
-    streams, layout = {}, ONE_FILE
+    streams, layout, size = {}, ONE_FILE, 0
     for layout, name, arrays in pieces(job):
         job.contents = job.contents or [
             f"{key}: {'Python objects' if array is None else f'{array.dtype} {array.shape}'}"
@@ -39,6 +43,8 @@ def read_streams(job: Job) -> tuple[str, dict[str, Table]]:
         ]
         try:
             table = columns.to_table(arrays, job)
+            size += sum(array.nbytes for array in table.values())
+            check_memory(columns.COPIES * size, columns.IN_PARTS)
             if table["rewards"].ndim == 2:
                 parts = vector.split_axes(table, arrays, job)
             else:
@@ -60,7 +66,7 @@ def read_streams(job: Job) -> tuple[str, dict[str, Table]]:
 
 
 def concatenate(streams: dict[str, Table]) -> Table:
-    """With a further column, `edge`, which marks the last row of each stream."""
+    """With further columns: `edge` marks each stream's last row, and `place` is stream and row."""
     first_name, first = next(iter(streams.items()))
     for name, stream in streams.items():
         if odd := sorted(stream.keys() ^ first.keys()):
@@ -69,12 +75,18 @@ def concatenate(streams: dict[str, Table]) -> Table:
             if array.shape[1:] != first[key].shape[1:]:
                 shapes = f"{first[key].shape[1:]} in {first_name} and {array.shape[1:]} in {name}"
                 raise UserError(f"a row of '{key}' has shape {shapes}")
-            usable = np.isfinite(flat(array).astype(np.float32, copy=False)).all(1)
-            if not usable.all():
-                raise UserError(f"'{key}' has NaN or infinity in row {usable.argmin()} of {name}")
-    edges = np.cumsum([len(stream["rewards"]) for stream in streams.values()]) - 1
+    lengths = [len(stream["rewards"]) for stream in streams.values()]
+    place = np.concatenate([np.c_[np.full(n, k), :n] for k, n in enumerate(lengths)])
     table = {key: np.concatenate([each.pop(key) for each in streams.values()]) for key in [*first]}
-    return table | {"edge": np.isin(np.arange(edges[-1] + 1), edges)}
+    return table | {"edge": np.roll(place[:, 1] == 0, -1), "place": place}
+
+
+def check_finite(table: Table, names: list[str]) -> None:
+    for key, array in table.items():
+        usable = np.isfinite(flat(array).astype(np.float32, copy=False)).all(1)
+        if not usable.all():
+            stream, row = table["place"][usable.argmin()]
+            raise UserError(f"'{key}' has NaN or infinity in row {row} of {names[stream]}")
 
 
 def next_rows(obs: np.ndarray, last: np.ndarray) -> np.ndarray:
@@ -83,29 +95,58 @@ def next_rows(obs: np.ndarray, last: np.ndarray) -> np.ndarray:
 
 
 def undo_shift(table: Table, job: Job) -> Table:
-    """For recorders that store with an observation the action and reward that led to it."""
-    obs, edge = table["observations"], table["edge"]
-    first = np.roll(edge, 1)
+    """For recorders that store with an observation the action and reward that led to it. An
+    episode's first row has filler for them, which this moves to the last row of the one before."""
+    first = np.roll(labelled_ends(table), 1)
+    empty = {name: blank(table[name]) for name in ("actions", "rewards")}
     if job.shifted is None and first.sum() > 1 and "next_observations" not in table:
-        blank = ~flat(table["actions"]).any(1) & (table["rewards"] == 0)
-        job.shifted = np.array_equal(blank, first) or None
-    if not job.shifted:
+        job.shifted = np.array_equal(empty["actions"] & empty["rewards"], first) or None
+    if job.shifted is None and any(missing(table[name])[0] for name in empty):
+        late = [name for name in empty if empty[name][0]]
+    elif job.shifted:
+        late = [*empty]
+        if not any(missing(table[name])[0] for name in late):
+            if first.all() or (flagged_ends(table) & ~labelled_ends(table)).any():
+                raise UserError("--shifted needs a file or group for each episode, or their ids")
+            table["rewards"] = np.where(first, np.nan, table["rewards"])
+            table["actions"][first] = 0
+    else:
         return table
-    if first.all() or (vector.flagged_ends(table) & ~edge).any():
-        raise UserError("--shifted needs a file or group for each episode; add --no-shifted")
-    job.changes.append("Each action and reward is moved back a row, to the observation before it.")
-    return select(table, ~first) | {"observations": obs[~edge], "next_observations": obs[~first]}
+    job.changes.append(f"The {' and '.join(late)} are stored a row late, and are moved back.")
+    if "actions" in late:
+        job.observations_after = False  # which would move them again
+        late.append("place")
+    return table | {name: np.roll(table[name], -1, 0) for name in late}
+
+
+def drop_filler(table: Table, job: Job) -> Table:
+    """A last row with NaN for its action or reward is no step, and only holds an observation."""
+    obs, ends = table["observations"], labelled_ends(table) | flagged_ends(table)
+    if "next_observations" in table:
+        unseen = ends & missing(table["next_observations"])
+        table["next_observations"][unseen] = obs[unseen]
+    filler = missing(table["actions"]) | missing(table["rewards"])
+    filler &= blank(table["actions"]) & blank(table["rewards"])
+    if ends.sum() > 1:  # NaN within an episode is a fault, which is reported later
+        filler &= ends | np.roll(ends, 1)
+    before = np.roll(filler, -1)
+    if not (filler | before)[ends].all() or filler.all():
+        return table
+    job.changes.append("Each episode's spare row is dropped, and gives 'next_observations'.")
+    for name in table.keys() & {*ENDS, "edge"}:
+        table[name] = table[name] | (before & np.roll(table[name], -1))
+    return select(table | {"next_observations": np.roll(obs, -1, 0)}, ~filler)
 
 
 def drop_reset_rows(table: Table, job: Job, is_vector: bool) -> Table:
-    edge, ends = table["edge"], table.get("episode_terminals", vector.flagged_ends(table))
+    edge, ends = table["edge"], table.get("episode_terminals", flagged_ends(table))
     after_end = np.roll(ends & ~edge, 1)
-    blank = not (table["rewards"][after_end].any() or ends[after_end].any())
-    if job.autoreset is None and blank and vector.has_reset_rows(table, after_end, is_vector):
+    idle = not (table["rewards"][after_end].any() or ends[after_end].any())
+    if job.autoreset is None and idle and vector.has_reset_rows(table, after_end, is_vector):
         job.autoreset = "next-step"
     if job.autoreset != "next-step":
         return table
-    if not blank:
+    if not idle:
         raise UserError("rows after an episode's end have a reward or an end, unlike an autoreset")
     job.changes.append(f"{after_end.sum():,} rows are Gymnasium's autoresets, and are dropped.")
     table.setdefault("next_observations", next_rows(table["observations"], edge))
@@ -141,13 +182,17 @@ def find_ends(table: Table, job: Job, layout: str, is_vector: bool) -> Episodes:
     finished = terminal | timeout | done
     if layout == GROUPS and one_episode_each:
         finished = edge | timeout  # robomimic marks every step of success as done, and records on
+    labelled = labelled_ends(table)
+    if (labelled & ~edge).any() and (labelled != finished)[~edge].any():
+        job.changes.append("An episode ends wherever its id changes.")
+        finished = labelled | timeout
     finished = table.get("episode_terminals", finished)
     if one_episode_each and not (finished & ~edge).any():
         finished = finished | edge
 
     breaks = find_breaks(table, finished | edge)
-    marked = one_episode_each or bool(table.keys() & {"timeouts", "episode_terminals", "dones"})
-    steps = {name: table[name] for name in table if name not in (*columns.FLAGS, "edge")}
+    marked = one_episode_each or bool(table.keys() & MARKS)
+    steps = {name: table[name] for name in STEPS if name in table}
     known = marked or "next_observations" in table or bool(job.horizon)
     terminal = none if job.no_terminals else terminal
     episodes = Episodes(steps, terminal, finished | breaks | edge, finished, known)
@@ -159,10 +204,25 @@ def find_ends(table: Table, job: Job, layout: str, is_vector: bool) -> Episodes:
     return episodes
 
 
+def true_endings(episodes: Episodes) -> np.ndarray:
+    """The terminals that are no time limit, which a task's reward does not see coming. Their reward
+    jumps further than any within an episode, or they go on from an earlier success."""
+    terminal, last = episodes.terminal, episodes.last
+    jumps = np.abs(np.diff(episodes.steps["rewards"].astype(np.float64), prepend=0))
+    usual = jumps[~last & ~np.roll(last, 1)].max(initial=0)
+    return terminal & ((jumps > 1.5 * usual) | np.roll(terminal & ~last, 1))
+
+
 def likely_horizon(episodes: Episodes) -> int | None:
     """The length of the longest episodes, if it is also the commonest and they end in terminals."""
-    lengths = episodes.lengths()
-    counts = np.bincount(lengths[episodes.terminal[episodes.last]], minlength=lengths.max() + 1)
+    lengths, last = episodes.lengths(), episodes.last
+    longest, terminal = lengths == lengths.max(), episodes.terminal[last]
+    counts = np.bincount(lengths[terminal], minlength=lengths.max() + 1)
+    if (longest & episodes.finished[last] & ~terminal).any():  # then time limits have no flag
+        return None
+    # Among episodes of several lengths, a few may succeed just at the limit
+    if true_endings(episodes)[last][longest].mean() > (0.5 if counts[:-1].any() else 0):
+        return None
     return int(lengths.max()) if counts[-1] >= max(2, counts.max()) else None
 
 
@@ -172,9 +232,22 @@ def apply_horizon(episodes: Episodes, horizon: int, cut: bool) -> None:
     if not cut and numbers.max() > horizon:
         raise UserError(f"it has an episode of {numbers.max():,} steps, above --horizon {horizon}")
     at_limit = numbers % horizon == 0
-    episodes.terminal &= ~at_limit
+    episodes.terminal &= ~at_limit | true_endings(episodes)
     episodes.last |= at_limit
     episodes.finished |= at_limit
+
+
+def paired_with_earlier(episodes: Episodes, job: Job) -> Episodes:
+    """For rows whose observation came after their action, and so before the next row's."""
+    obs, kept = episodes.steps["observations"], ~np.roll(episodes.last, 1)
+    if not episodes.limits_known and job.horizon is None:
+        raise UserError("nothing marks its time limits; add --horizon N, or 0 if there are none")
+    if not kept.any():
+        raise UserError("--observations-after needs episodes of more than one row")
+    job.changes.append("Each action gets the observation before it. An episode's first is dropped.")
+    steps = episodes.steps | {"observations": np.roll(obs, 1, 0), "next_observations": obs}
+    terminal, last, finished = episodes.terminal[kept], episodes.last[kept], episodes.finished[kept]
+    return Episodes(select(steps, kept), terminal, last, finished, limits_known=True)
 
 
 def unscaled(actions: np.ndarray, job: Job) -> np.ndarray:
@@ -195,7 +268,10 @@ def read(job: Job) -> Episodes:
     if "episode_starts" in table:
         table.setdefault("dones", np.roll(table["episode_starts"], -1) & ~table["edge"])
         job.changes.append("An episode ends on the row before each of 'episode_starts'.")
-    table = undo_shift(table, job)
+    if job.observations_after and np.array_equal(table["observations"], table.get(STEPS[-1], [])):
+        del table["next_observations"]  # both names were given to the same outcome
+    table = drop_filler(undo_shift(table, job), job)
+    check_finite(table, [*streams])
     if is_vector or layout == ONE_FILE or job.autoreset:
         table = drop_reset_rows(table, job, is_vector)
     actions = table["actions"]
@@ -213,7 +289,8 @@ def read(job: Job) -> Episodes:
         else:
             job.horizon = likely
     if job.horizon:
-        unmarked = layout == ONE_FILE and not told_apart and "dones" not in table
+        unmarked = layout == ONE_FILE and not table.keys() & MARKS
         apply_horizon(episodes, job.horizon, cut=unmarked)
-        job.changes.append(f"An end after {job.horizon:,} steps is a time limit, not a terminal.")
-    return episodes
+        limit = f"An end after {job.horizon:,} steps is a time limit"
+        job.changes.append(f"{limit}, unless its reward stands out. If not, add --horizon 0.")
+    return paired_with_earlier(episodes, job) if job.observations_after else episodes

@@ -25,6 +25,7 @@ class Job:
     autoreset: Literal["next-step", "same-step"] | None = None  # next-step drops a row after ends
     horizon: int | None = None  # an end after so many steps is a time limit; 0: there is none
     shifted: bool | None = None  # actions are stored a row late
+    observations_after: FlagCreatePairsOff[bool] = False  # a row has its action's outcome
     no_terminals: FlagCreatePairsOff[bool] = False  # no end is a true terminal
     action_low: list[float] | None = None  # the task's own bounds, for actions stored in [-1, 1]
     action_high: list[float] | None = None
@@ -32,6 +33,7 @@ class Job:
     def __post_init__(self) -> None:
         self.source = self.source.expanduser()
         self.out = self.out and self.out.expanduser()
+        self.has_rewards: bool | None = None  # without any, zeros stand in until it is written
         self.contents: list[str] = []  # a line for each array
         self.changes: list[str] = []  # how it differs from what the scripts read
         self.doubts: list[str] = []  # what looks wrong
@@ -39,6 +41,16 @@ class Job:
 
 def flat(array: np.ndarray, leading: int = 1) -> np.ndarray:
     return array.reshape(*array.shape[:leading], int(np.prod(array.shape[leading:])))
+
+
+def missing(array: np.ndarray, leading: int = 1) -> np.ndarray:
+    """The rows that hold only NaN."""
+    return np.isnan(flat(array, leading)).all(-1)
+
+
+def blank(array: np.ndarray) -> np.ndarray:
+    """The rows that hold only filler: zeros or NaN."""
+    return ((flat(array) == 0) | np.isnan(flat(array))).all(1)
 
 
 def select(table: Table, rows: np.ndarray | slice) -> Table:

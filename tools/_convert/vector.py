@@ -6,17 +6,12 @@ import numpy as np
 
 from onefile_rl.messages import UserError
 
-from .columns import ENDS, Arrays
+from .columns import Arrays, flagged_ends, labelled_ends
 from .continuity import Forecast, Ruler, same_rows, spread_over
-from .job import Job, Table, flat, select
+from .job import Job, Table, blank, missing, select
 
 MOST_ENVS = 4096  # that are looked for; --envs takes any number
 LEAST_ROWS = 64  # from which observations alone can show that rows are interleaved
-
-
-def flagged_ends(table: Table) -> np.ndarray:
-    none = np.zeros(table["rewards"].shape, bool)
-    return np.any([table.get(name, none) for name in ENDS], axis=0)
 
 
 def continues(table: Table, rows: np.ndarray, lag: int) -> bool:
@@ -54,6 +49,10 @@ def find_time_axis(table: Table) -> Literal[0, 1]:
         return 1 if obs.shape[0] == shape[0] else 0
     if min(shape) == 1:
         return 1 if shape[0] == 1 else 0
+    padding = missing(table["actions"], 2).astype(int)  # which, in time, lasts to the end
+    lasts = [(np.diff(padding, axis=axis) >= 0).all() for axis in (0, 1)]
+    if lasts[0] != lasts[1]:
+        return 1 if lasts[1] else 0
     rows = {name: array.reshape(shape[0] * shape[1], -1) for name, array in table.items()}
     sample = spread_over(shape[0] * shape[1])
     room = np.array(shape)[:, None] - np.unravel_index(sample, shape)  # to each axis's end
@@ -76,10 +75,15 @@ def find_time_axis(table: Table) -> Literal[0, 1]:
 
 
 def without_padding(table: Table, job: Job) -> Table:
-    written = np.any([flat(array).any(1) for array in table.values()], axis=0)
-    used = len(np.trim_zeros(written, "b"))
-    if used < len(written):
-        job.changes.append("Rows of zeros at the end are padding or unfilled, and are dropped.")
+    seen = table.get("next_observations", table["observations"])
+    others = [
+        x for name, x in table.items() if "observations" not in name and name != "episode_ids"
+    ]
+    unwritten = np.all([blank(array) for array in (seen, *others)], axis=0)
+    unwritten |= missing(seen) & missing(table["actions"])  # whatever the flags are filled with
+    used = len(np.trim_zeros(~unwritten, "b"))
+    if used < len(seen):
+        job.changes.append("Rows of zeros or NaN at the end are padding, and are dropped.")
     return select(table, slice(used))
 
 
@@ -122,6 +126,11 @@ def split_axes(table: Table, arrays: Arrays, job: Job) -> list[Table]:
 
 def split_turns(table: Table, job: Job, look: bool) -> list[Table]:
     """For rows from each environment in turn. Without `look`, only --envs says that they are."""
+    if "episode_ids" in table and not job.envs and labelled_ends(table).mean() > 0.5:
+        ids = table["episode_ids"]
+        if np.bincount(ids[flagged_ends(table)]).max(initial=0) < 2:  # no id is used again
+            job.changes.append("The rows of different episodes are mixed, and are sorted by id.")
+            return [select(table, np.argsort(ids, kind="stable"))]
     found = count_envs(table) if look else 1
     if found > 1:
         job.envs = job.envs or found
