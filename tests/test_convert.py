@@ -192,6 +192,9 @@ def test_gymnasiums_autoreset_rows_are_dropped_and_no_others(mode, sparse, with_
     found = read(converted(saved(in_turn(arrays))))
 
     assert np.flatnonzero(found["timeouts"]).tolist() == list(range(19, 180, 20))
+    if with_next:
+        unknown = (found["next_observations"] == found["observations"]).all(1)
+        np.testing.assert_array_equal(unknown, found["timeouts"] & (mode == "SameStep"))
     pendulum = make().unwrapped
     for row in np.flatnonzero(~found["timeouts"]):
         cos, sin, speed = found["observations"][row]
@@ -199,6 +202,40 @@ def test_gymnasiums_autoreset_rows_are_dropped_and_no_others(mode, sparse, with_
         np.testing.assert_allclose(
             pendulum.step(found["actions"][row])[0], found["observations"][row + 1], atol=1e-4
         )
+
+
+def with_resets(stream, ends):
+    """At `ends`, the next observation is the first of the following episode, recorded or not."""
+    unrecorded = np.full((1, 3), 0.9, np.float32)
+    following = np.concatenate([stream["observations"][1:], unrecorded])
+    reached = np.where(ends[:, None], following, stream["next_observations"])
+    return stream | {"next_observations": reached}
+
+
+@pytest.mark.parametrize("layout", ["axes", "in turn", "one more observation", "one environment"])
+@pytest.mark.parametrize("mended_timeouts", [False, True])
+def test_no_next_observation_comes_from_after_a_same_step_reset(layout, mended_timeouts):
+    streams = three_envs()[1:2] if layout == "one environment" else three_envs()
+    mended_timeouts &= layout != "one more observation"  # which has no room for them
+    lost = [each["terminals"] | (each["timeouts"] & (not mended_timeouts)) for each in streams]
+    if mended_timeouts:  # nothing can show a reset after a stream's last terminal
+        lost = [np.append(ends[:-1], False) for ends in lost]
+    arrays = side_by_side(list(map(with_resets, streams, lost)))
+    if layout == "one more observation":
+        arrays = without(arrays, "next_observations") | {"observations": all_seen(arrays)}
+    elif layout != "axes":
+        arrays = in_turn(arrays)
+    truth, rows = end_to_end(streams), np.concatenate(lost)
+    truth["next_observations"][rows] = truth["observations"][rows]
+    assert_same(converted(saved(arrays)), truth)
+
+
+def test_a_reset_that_no_later_row_confirms_is_seen_by_its_jump():
+    streams = [episode(np.random.default_rng(k), 30, False) for k in range(4)]
+    arrays = side_by_side([with_resets(each, each["timeouts"]) for each in streams])
+    truth = end_to_end(streams)
+    truth["next_observations"][truth["timeouts"]] = truth["observations"][truth["timeouts"]]
+    assert_same(converted(saved(arrays)), truth)
 
 
 def test_autoreset_is_asked_for_where_the_data_cannot_tell():

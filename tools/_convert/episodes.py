@@ -9,7 +9,7 @@ from onefile_rl.messages import UserError
 
 from . import columns, vector
 from .columns import ENDS, GROUPS, ONE_FILE, flagged_ends, labelled_ends, pieces
-from .continuity import same_rows
+from .continuity import Ruler, same_rows
 from .job import Job, Table, blank, flat, missing, select
 
 STEPS = ("observations", "actions", "rewards", "next_observations")
@@ -250,6 +250,25 @@ def paired_with_earlier(episodes: Episodes, job: Job) -> Episodes:
     return Episodes(select(steps, kept), terminal, last, finished, limits_known=True)
 
 
+def forget_resets(episodes: Episodes, job: Job) -> None:
+    """After a same-step autoreset, an episode's last next observation is the following one's first.
+    That row gets its own observation instead, which stands for an unknown one."""
+    obs, reached = episodes.steps["observations"], episodes.steps["next_observations"]
+    ends = np.flatnonzero(episodes.last & episodes.finished)
+    is_reset = same_rows(reached[ends], obs[(ends + 1) % len(obs)])
+    # The following episode may be elsewhere, or unrecorded. But a recorder treats all time limits
+    # alike, and a task does not see them coming, so its observations have no cause to jump there.
+    is_cut = ~episodes.terminal[ends]
+    if len(cut := ends[is_cut]):
+        ruler = Ruler(np.concatenate([obs[cut - 1], obs[cut], reached[cut]]))
+        before, after = (ruler.typical(np.arange(len(cut)) + k, len(cut)) for k in (0, len(cut)))
+        is_reset |= is_reset[is_cut].mean() >= 0.5 or (len(cut) >= 3 and after > 10 * before)
+    if len(rows := ends[is_reset & ~same_rows(reached[ends], obs[ends])]):
+        reached[rows] = obs[rows]
+        cause = f"At {len(rows):,} episodes' ends, the next observation is from after the reset"
+        job.changes.append(f"{cause}. The row's own takes its place, and stands for unknown.")
+
+
 def unscaled(actions: np.ndarray, job: Job) -> np.ndarray:
     low, high = np.array(job.action_low), np.array(job.action_high)
     width = flat(actions).shape[1]
@@ -293,4 +312,8 @@ def read(job: Job) -> Episodes:
         apply_horizon(episodes, job.horizon, cut=unmarked)
         limit = f"An end after {job.horizon:,} steps is a time limit"
         job.changes.append(f"{limit}, unless its reward stands out. If not, add --horizon 0.")
-    return paired_with_earlier(episodes, job) if job.observations_after else episodes
+    if job.observations_after:
+        episodes = paired_with_earlier(episodes, job)
+    if "next_observations" in episodes.steps:
+        forget_resets(episodes, job)
+    return episodes
