@@ -378,6 +378,12 @@ def test_a_folder_of_episodes(form):
     assert_same(converted(folder), end_to_end(parts))
 
 
+def test_a_minari_dataset_is_left_to_the_scripts():
+    Path("mine/data").mkdir(parents=True)
+    write_hdf5("mine/data/main_data.hdf5", end_to_end(episodes(20, 30)))
+    assert all("give its id as --env" in run(folder)[1] for folder in ("mine", "mine/data"))
+
+
 def test_episodes_padded_to_one_length():
     parts = episodes(30, 12, 21, 25)
     padded = {

@@ -1,4 +1,4 @@
-"""How the tools write an HDF5 file."""
+"""How the tools read and write an HDF5 file."""
 
 import contextlib
 import io
@@ -6,6 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
+
+
+def arrays_in(group: h5py.Group, depth: int = 3) -> dict[str, h5py.Dataset]:
+    """By their paths within it. They are not read yet, so images that are left out cost nothing."""
+    arrays = {}
+    for name, item in group.items():
+        if isinstance(item, h5py.Dataset):
+            arrays[name] = item
+        elif isinstance(item, h5py.Group) and depth:
+            arrays |= {f"{name}/{key}": array for key, array in arrays_in(item, depth - 1).items()}
+    return arrays
 
 
 @contextlib.contextmanager

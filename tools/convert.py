@@ -20,7 +20,6 @@ import tyro
 
 from onefile_rl.files import atomic
 from onefile_rl.messages import UserError, blame
-from onefile_rl.tools._convert.columns import minari_folder
 from onefile_rl.tools._convert.continuity import Ruler, spread_over
 from onefile_rl.tools._convert.episodes import Episodes, next_rows, read
 from onefile_rl.tools._convert.job import Job, Table, flat
@@ -54,10 +53,7 @@ def doubts(episodes: Episodes) -> Iterator[str]:
     if singles := (episodes.lengths() == 1).sum():
         yield f"Episodes of a single row: {singles:,}. If environments took turns, add --envs."
     inner = np.flatnonzero(~episodes.last)
-    if "next_observations" in steps:
-        if (flat(steps["next_observations"]) == flat(obs)).all(1).mean() > 0.9:
-            yield "'next_observations' equals 'observations'. Did the recorder forget to copy?"
-    elif len(inner) > 30:
+    if "next_observations" not in steps and len(inner) > 30:
         rows = inner[spread_over(len(inner))]
         strangers = np.random.default_rng(0).integers(len(obs), size=len(rows))
         ruler = Ruler(obs)
@@ -149,8 +145,6 @@ def main() -> None:
                     file.update(in_d4rl_layout(data))
                 check_destination(job.source, job.out, job.overwrite)  # reading can take minutes
             print(f"wrote {job.out}")
-        elif minari_folder(job.source):
-            print("It is a Minari dataset, which needs no conversion: give its id as --env.")
         elif job.changes:
             show("To convert it", [command(job)])
         else:

@@ -14,6 +14,7 @@ import numpy as np
 from onefile_rl.limits import check_memory
 from onefile_rl.messages import UserError, blame
 
+from .._hdf5 import arrays_in
 from .job import Job, Table, flat
 
 # By name, with a slash after a group's. None stands for an array of Python objects.
@@ -29,17 +30,6 @@ COPIES, IN_PARTS = 3, "convert it in parts"  # so many copies of the data are in
 def in_order(names: Iterable[str]) -> list[str]:
     """With demo_2 before demo_10."""
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-
-
-def in_group(group: h5py.Group, depth: int = 3) -> Arrays:
-    """The arrays are not read yet, so images that are left out cost nothing."""
-    arrays = {}
-    for name, item in group.items():
-        if isinstance(item, h5py.Dataset):
-            arrays[name] = item
-        elif isinstance(item, h5py.Group) and depth:
-            arrays |= {f"{name}/{key}": array for key, array in in_group(item, depth - 1).items()}
-    return arrays
 
 
 def unless_pickled(load: Callable[[Any], np.ndarray], source: Path | str) -> np.ndarray | None:
@@ -79,7 +69,7 @@ def in_file(path: Path, filter_key: str | None) -> Iterator[tuple[str, Arrays]]:
     if not path.is_dir() and h5py.is_hdf5(path):
         with h5py.File(path, "r", locking=False) as file:  # cluster file systems may lack locks
             groups = episode_groups(file, filter_key) or {"": file}
-            each = ((name, in_group(group)) for name, group in groups.items())
+            each = ((name, arrays_in(group)) for name, group in groups.items())
             yield from d3rlpy_episodes(file).items() or each
     elif filter_key:
         raise UserError("--filter-key is for robomimic's files")
@@ -97,11 +87,6 @@ def in_file(path: Path, filter_key: str | None) -> Iterator[tuple[str, Arrays]]:
         )
 
 
-def minari_folder(path: Path) -> Path | None:
-    folders = (path / "data", path)
-    return next((each for each in folders if (each / "main_data.hdf5").is_file()), None)
-
-
 def episode_files(job: Job) -> list[Path]:
     paths = [job.source / name for name in in_order(path.name for path in job.source.glob("[!.]*"))]
     chosen = [path for path in paths if path.suffix.lower() in SUFFIXES or any(path.glob("*.npy"))]
@@ -116,12 +101,12 @@ def pieces(job: Job) -> Iterator[tuple[str, str, Arrays]]:
     """The layout, name and arrays of each piece. Its file is open until the next is asked for."""
     if not job.source.exists():
         raise UserError("it does not exist")
-    minari = minari_folder(job.source)
-    source = minari / "main_data.hdf5" if minari else job.source
-    is_folder = source.is_dir() and not any(source.glob("*.npy"))
-    if source.is_dir() and not is_folder:
+    if any((job.source / place / "main_data.hdf5").exists() for place in ("data", ".")):
+        raise UserError("it is a Minari dataset, which needs no conversion: give its id as --env")
+    is_folder = job.source.is_dir() and not any(job.source.glob("*.npy"))
+    if job.source.is_dir() and not is_folder:
         job.changes.append("Each array is a .npy file of its own.")
-    for path in episode_files(job) if is_folder else [source]:
+    for path in episode_files(job) if is_folder else [job.source]:
         with blame(f"cannot read {path}"):
             for group, arrays in in_file(path, job.filter_key):
                 if group:

@@ -53,5 +53,5 @@ def blank(array: np.ndarray) -> np.ndarray:
     return ((flat(array) == 0) | np.isnan(flat(array))).all(1)
 
 
-def select(table: Table, rows: np.ndarray | slice) -> Table:
+def select(table: Table, rows: np.ndarray | slice | int) -> Table:
     return {name: array[rows] for name, array in table.items()}

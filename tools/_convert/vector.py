@@ -6,7 +6,7 @@ import numpy as np
 
 from onefile_rl.messages import UserError
 
-from .columns import Arrays, flagged_ends, labelled_ends
+from .columns import FLAGS, Arrays, flagged_ends, labelled_ends
 from .continuity import Forecast, Ruler, same_rows, spread_over
 from .job import Job, Table, blank, missing, select
 
@@ -76,9 +76,7 @@ def find_time_axis(table: Table) -> Literal[0, 1]:
 
 def without_padding(table: Table, job: Job) -> Table:
     seen = table.get("next_observations", table["observations"])
-    others = [
-        x for name, x in table.items() if "observations" not in name and name != "episode_ids"
-    ]
+    others = [table[key] for key in table.keys() & {"actions", "rewards", *FLAGS}]
     unwritten = np.all([blank(array) for array in (seen, *others)], axis=0)
     unwritten |= missing(seen) & missing(table["actions"])  # whatever the flags are filled with
     used = len(np.trim_zeros(~unwritten, "b"))
@@ -121,7 +119,7 @@ def split_axes(table: Table, arrays: Arrays, job: Job) -> list[Table]:
         raise UserError(f"it has an axis of {envs} environments, not {job.envs}; leave out --envs")
     job.changes.append(f"Axis {job.time_axis} is time, and axis {axis} has {envs:,} environments.")
     by_env = {name: array.swapaxes(0, axis) for name, array in table.items()}
-    return [{name: array[env] for name, array in by_env.items()} for env in range(envs)]
+    return [select(by_env, env) for env in range(envs)]
 
 
 def split_turns(table: Table, job: Job, look: bool) -> list[Table]:

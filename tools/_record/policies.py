@@ -8,6 +8,8 @@ import numpy as np
 
 from onefile_rl.data.arrays import reading
 
+from .._hdf5 import arrays_in
+
 Weights = dict[str, np.ndarray]
 LAYERS = ("fc0", "fc1", "last_fc", "last_fc_log_std")
 
@@ -22,11 +24,8 @@ def read_weights(path: Path) -> Weights:
     with h5py.File(path, locking=False) as file:
         if "metadata/policy" not in file:
             raise ValueError("it has no metadata/policy, as D4RL's medium and expert files do")
-        group = file["metadata/policy"]
-        keys: list[str] = []
-        group.visit(keys.append)
-        arrays = [key for key in keys if isinstance(group[key], h5py.Dataset)]
-        weights = {key.replace("/", "."): np.array(group[key][()]) for key in arrays}
+        arrays = arrays_in(file["metadata/policy"])
+        weights = {key.replace("/", "."): np.array(array[()]) for key, array in arrays.items()}
         if "infos/action_log_std" in file:
             # In Adroit's files the stored layer did not draw the actions: the deviation is constant
             weights["last_fc_log_std.weight"] = np.zeros_like(weights["last_fc.weight"])
