@@ -34,9 +34,7 @@ def carry_on(options: argparse.Namespace, stored: list[Entry]) -> plan.Plan:
         entries = manifest.with_seeds(entries, options.seeds)
         entries = [older_runs.as_stored(entry, adopters) for entry in entries]
     else:
-        entries = [
-            e for e in entries if manifest.state(options.out / e.name, None).name != "finished"
-        ]
+        entries = [e for e in entries if manifest.state(options.out / e.name).name != "finished"]
     names = {entry.frozen for entry in entries}
     return plan.Plan(entries, {name: plan.read_script(options.out / name) for name in names}, {})
 
@@ -164,7 +162,7 @@ class Sweep:
         if not options.slurm:
             self.run_here(jobs, slots)
         done = [entry for entry in self.entries if has_result(out, entry)]
-        states = [manifest.state(out / entry.name, None) for entry in done]
+        states = [manifest.state(out / entry.name) for entry in done]
         if damaged := [state.detail for state in states if state.name == "failed"]:
             raise UserError("\n".join(damaged))
 
@@ -175,7 +173,7 @@ class Sweep:
 
         def on_end(ended: job.Job) -> None:
             name = os.path.relpath(ended.folder, self.out)
-            states.append(manifest.state(self.out / name, None))
+            states.append(manifest.state(self.out / name))
             line = manifest.describe(self.out, name, marks[name], states[-1])
             print(f"[{len(states)}/{len(jobs)}] {line}", flush=True)
 

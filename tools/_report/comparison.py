@@ -18,6 +18,7 @@ class Section:
         self.methods = list(dict.fromkeys(run.method for run in runs))
         self.on_task = group(runs, lambda run: run.task)
         self.tasks = sorted(self.on_task, key=lambda task: (ranks[task], task))
+        self.average = self.means(self.tasks) if self.kind != RETURN and self.tasks[1:] else {}
 
     def scores(self, method: str, tasks: list[str]) -> list[np.ndarray]:
         return [np.array([run.score for run in self.cells[method, task]]) for task in tasks]

@@ -31,12 +31,8 @@ def damage(state: str, root: Path, error: Damaged, entry: manifest.Entry | None)
 
 
 def promised(sweep: Path) -> dict[Path, Place]:
-    try:
-        (sweep / "manifest.json").stat()
-        entries = manifest.load(sweep)
-    except (UserError, OSError) as error:
-        reason = "it cannot be read, so runs that never started are not listed"
-        raise Damaged(sweep / "manifest.json", reason) from error
+    (sweep / "manifest.json").stat()  # `load` would take a missing one for an empty one
+    entries = manifest.load(sweep)
     marks = manifest.marks(entries)
     return {sweep / entry.name: (sweep, entry, marks[entry.name]) for entry in entries}
 
@@ -53,8 +49,10 @@ def find_folders(root: Path, problems: list[Problem]) -> dict[Path, Place]:
             children.remove("scripts")  # it links to whatever lies beside the user's modules
             try:
                 folders |= promised(here)
-            except Damaged as error:
-                problems.append(damage("damaged", root, error, None))
+            except (UserError, OSError):
+                name = os.path.relpath(here / "manifest.json", root)
+                reason = "it cannot be read, so runs that never started are not listed"
+                problems.append(Problem("damaged", name, reason))
         above = {here.resolve(), *here.resolve().parents}
         looping = [name for name in children if (here / name).resolve() in above]
         children[:] = sorted(set(children) - {*looping, manifest.FORGOTTEN})
@@ -62,7 +60,7 @@ def find_folders(root: Path, problems: list[Problem]) -> dict[Path, Place]:
 
 
 def unfinished(name: str, folder: Path, entry: manifest.Entry | None) -> Problem:
-    state = manifest.state(folder, None)
+    state = manifest.state(folder)
     started = (folder / "config.json").exists()
     detail = "unfinished: it has no result.json" if started else "not started"
     if state.log or state.name == "running":

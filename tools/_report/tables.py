@@ -105,10 +105,6 @@ def with_interval(found: Estimate | None, digits: int) -> Cell:
     return Cell(f"{found.value:.{digits}f}", detail=f"[{interval}]")
 
 
-def averages(section: Section) -> dict[str, Estimate]:
-    return section.means(section.tasks) if section.kind != RETURN and section.tasks[1:] else {}
-
-
 def intervals(section: Section) -> Table:
     """Tasks run down the page, unless there are more methods than tasks."""
     digits, rows = section.kind.digits, []
@@ -119,7 +115,7 @@ def intervals(section: Section) -> Table:
             spread = figure(found.value, section.spread(method, [task]), None, digits).spread
             cells[method] = Cell(text, spread, f"{interval} n={len(section.cells[method, task])}")
         rows.append(Row(task, [cells.get(method, Cell()) for method in section.methods]))
-    if average := averages(section):
+    if average := section.average:
         means = [with_interval(average.get(method), digits) for method in section.methods]
         rows.append(Row("Average", means, summary=True))
     title = f"{section.title}: mean ± standard deviation [95% interval] n=seeds"
@@ -155,7 +151,7 @@ def figures(section: Section, blocks: list[Block], columns: dict[str, Column]) -
         for name in ("offline", "regret"):
             if (value := section.figure(method, [task], name)) is not None:
                 yield row(method, task, name, Estimate(value, None), ("", len(runs)))
-    for method, found in averages(section).items():
+    for method, found in section.average.items():
         yield row(method, f"all {len(section.tasks)} tasks", "average", found)
     for block in blocks:
         yield from (row(method, block.scope, "iqm", found) for method, found in block.iqm.items())

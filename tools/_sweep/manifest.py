@@ -142,7 +142,7 @@ class State(NamedTuple):
     queued: bool = False
 
 
-def state(folder: Path, queue: Queue | None) -> State:
+def state(folder: Path, queue: Queue | None = None) -> State:
     """`queue` is None if Slurm was not asked."""
     if (result := folder / "result.json").exists():
         with contextlib.suppress(ValueError):
