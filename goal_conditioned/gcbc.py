@@ -34,6 +34,7 @@ GOALS = 5  # which an evaluation takes in turn, as in OGBench
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "pointmaze-medium-navigate-v0"  # OGBench's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     steps: Count = 1_000_000  # updates
     final_eval_episodes: runs.Episodes = 250  # behind the final score; the five goals take turns
     lr: Positive = 3e-4  # Adam's rate
@@ -51,10 +52,11 @@ class Batch(NamedTuple):
 
 
 class Buffer:
-    """The dataset, in time order. A goal is the observation of some row."""
+    """The dataset, in time order. A goal is the observation of some row, or its achieved_goal."""
 
     def __init__(self, dataset: data.Dataset, device: torch.device) -> None:
         self.obs = torch.from_numpy(dataset.columns["obs"]).to(device)
+        self.goal = self.obs[:, slice(*dataset.spaces.get("goal_columns", [None]))]
         self.action = torch.from_numpy(dataset.columns["action"]).to(device)
         lengths = torch.from_numpy(dataset.lengths).to(device)
         self.last = (lengths.cumsum(0) - 1).repeat_interleave(lengths)  # of each row's episode
@@ -67,7 +69,7 @@ class Buffer:
 
     def sample(self, size: int) -> Batch:
         rows = torch.randint(len(self.obs), (size,), device=self.obs.device)
-        return Batch(self.obs[rows], self.action[rows], self.obs[self.later(rows)])
+        return Batch(self.obs[rows], self.action[rows], self.goal[self.later(rows)])
 
 
 class Actor(nn.Module):
@@ -100,8 +102,9 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         obs_dim = spaces["obs_dim"]
+        inputs = obs_dim + spaces.get("goal_dim", obs_dim)  # an observation and a goal
         action_dim = np.size(spaces["action_low"])
-        self.actor = Actor(args, 2 * obs_dim, action_dim)
+        self.actor = Actor(args, inputs, action_dim)
         self.actor_optimizer = speed.adam(self.actor.parameters(), args.lr)
 
     def act(self, obs: Tensor, goal: Tensor) -> Tensor:
@@ -117,7 +120,7 @@ class Agent(nn.Module):
 
 def distance(obs: np.ndarray, goal: np.ndarray, spread: np.ndarray) -> float:
     """The root mean square over the columns, each in units of its spread in the data."""
-    unit = np.where(spread > 1e-6, spread, np.inf)
+    unit = np.where(spread > 0, spread, np.inf)
     return float(np.sqrt(np.square((obs.ravel() - goal.ravel()) / unit).mean()))
 
 
@@ -137,12 +140,14 @@ def play_episode(policy: tasks.Policy, env: gym.Env, args: Args, seed: int) -> r
         action = policy(np.array([{"observation": obs, "desired_goal": goal}]))[0]
         obs, reward, terminated, truncated, info = env.step(action)
         total += float(reward)
-        nearest = min(nearest, distance(obs, goal, spread))
+        goal = info.get("desired_goal", goal)  # which may move
+        if "goal" not in start:
+            nearest = min(nearest, distance(obs, goal, spread))
         over = terminated or truncated
     if "goal" not in start:
         return {"return": -nearest}
-    success = info["success"] or 0.0
-    figures = {"return": total, "score": 100 * success, "success_rate": success}
+    success = info["success"]  # None if the task never tells, which leaves no score
+    figures = {"return": total, "score": success and 100 * success, "success_rate": success}
     return figures | {f"goal{number}_success": success}
 
 
@@ -169,7 +174,8 @@ def load_policy(run_dir: str | Path) -> tasks.Policy:
 
 def train(args: Args) -> None:
     args, device = runs.set_up(args)
-    dataset = data.load(args.env, args.dataset, goals=True)
+    earlier = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, goals=True, units=args.units, like=earlier)
     buffer = Buffer(dataset, device)
     with device:
         agent = Agent(args, dataset.spaces)

@@ -38,6 +38,7 @@ GOALS = 5  # which an evaluation takes in turn, as in OGBench
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "pointmaze-medium-navigate-v0"  # OGBench's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 1_000_000  # updates
     final_eval_episodes: runs.Episodes = 250  # behind the final score; the five goals take turns
@@ -92,11 +93,12 @@ class Batch(NamedTuple):
 
 
 class Buffer:
-    """The dataset, in time order. A goal is the observation of some row."""
+    """The dataset, in time order. A goal is the observation of some row, or its achieved_goal."""
 
     def __init__(self, dataset: data.Dataset, args: Args, device: torch.device) -> None:
         self.args = args
         self.obs = torch.from_numpy(dataset.columns["obs"]).to(device)
+        self.goal = self.obs[:, slice(*dataset.spaces.get("goal_columns", [None]))]
         self.action = torch.from_numpy(dataset.columns["action"]).to(device)
         self.next_obs = torch.from_numpy(dataset.columns["next_obs"]).to(device)
         lengths = torch.from_numpy(dataset.lengths).to(device)
@@ -128,10 +130,10 @@ class Buffer:
             obs=self.obs[rows],
             action=self.action[rows],
             next_obs=self.next_obs[rows],
-            value_goal=self.obs[value_goals],
+            value_goal=self.goal[value_goals],
             reward=reached - 1,
             terminal=reached,
-            actor_goal=self.obs[torch.where(is_random, anywhere, self.later(rows))],
+            actor_goal=self.goal[torch.where(is_random, anywhere, self.later(rows))],
         )
 
 
@@ -169,19 +171,19 @@ def log_prob(mean: Tensor, sample: Tensor) -> Tensor:
 
 
 class Value(nn.Module):
-    def __init__(self, args: Args, obs_dim: int) -> None:
+    def __init__(self, args: Args, inputs: int) -> None:
         super().__init__()
-        self.net = mlp(args, 2 * obs_dim, 1, layer_norm=True)
+        self.net = mlp(args, inputs, 1, layer_norm=True)
 
     def forward(self, obs: Tensor, goal: Tensor) -> Tensor:
         return self.net(torch.cat([obs, goal], -1)).squeeze(-1)
 
 
 class TwinCritic(nn.Module):
-    def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
+    def __init__(self, args: Args, inputs: int, action_dim: int) -> None:
         super().__init__()
-        self.q1 = mlp(args, 2 * obs_dim + action_dim, 1, layer_norm=True)
-        self.q2 = mlp(args, 2 * obs_dim + action_dim, 1, layer_norm=True)
+        self.q1 = mlp(args, inputs + action_dim, 1, layer_norm=True)
+        self.q2 = mlp(args, inputs + action_dim, 1, layer_norm=True)
 
     def forward(self, obs: Tensor, goal: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         inputs = torch.cat([obs, goal, action], -1)
@@ -207,11 +209,12 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         obs_dim = spaces["obs_dim"]
+        inputs = obs_dim + spaces.get("goal_dim", obs_dim)  # an observation and a goal
         action_dim = np.size(spaces["action_low"])
-        self.actor = Actor(args, 2 * obs_dim, action_dim)
-        self.critic = TwinCritic(args, obs_dim, action_dim)
+        self.actor = Actor(args, inputs, action_dim)
+        self.critic = TwinCritic(args, inputs, action_dim)
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
-        self.value = Value(args, obs_dim)
+        self.value = Value(args, inputs)
         self.actor_optimizer = speed.adam(self.actor.parameters(), args.lr)
         self.critic_optimizer = speed.adam(self.critic.parameters(), args.lr)
         self.value_optimizer = speed.adam(self.value.parameters(), args.lr)
@@ -265,7 +268,7 @@ class Agent(nn.Module):
 
 def distance(obs: np.ndarray, goal: np.ndarray, spread: np.ndarray) -> float:
     """The root mean square over the columns, each in units of its spread in the data."""
-    unit = np.where(spread > 1e-6, spread, np.inf)
+    unit = np.where(spread > 0, spread, np.inf)
     return float(np.sqrt(np.square((obs.ravel() - goal.ravel()) / unit).mean()))
 
 
@@ -285,12 +288,14 @@ def play_episode(policy: tasks.Policy, env: gym.Env, args: Args, seed: int) -> r
         action = policy(np.array([{"observation": obs, "desired_goal": goal}]))[0]
         obs, reward, terminated, truncated, info = env.step(action)
         total += float(reward)
-        nearest = min(nearest, distance(obs, goal, spread))
+        goal = info.get("desired_goal", goal)  # which may move
+        if "goal" not in start:
+            nearest = min(nearest, distance(obs, goal, spread))
         over = terminated or truncated
     if "goal" not in start:
         return {"return": -nearest}
-    success = info["success"] or 0.0
-    figures = {"return": total, "score": 100 * success, "success_rate": success}
+    success = info["success"]  # None if the task never tells, which leaves no score
+    figures = {"return": total, "score": success and 100 * success, "success_rate": success}
     return figures | {f"goal{number}_success": success}
 
 
@@ -320,7 +325,8 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     if args.value_current_goals + args.value_random_goals > 1:
         raise runs.UserError("--value-current-goals and --value-random-goals add up to more than 1")
-    dataset = data.load(args.env, args.dataset, goals=True)
+    earlier = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, goals=True, units=args.units, like=earlier)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, dataset.spaces)

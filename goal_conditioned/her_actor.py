@@ -163,13 +163,13 @@ def make_env(name: str) -> Any:
     return env
 
 
-def play_episode(actor: HERActor, env: Any, seed: int, seed_limit: int) -> bool:
-    """The task's last word on whether it succeeded. An episode without one has failed."""
+def play_episode(actor: HERActor, env: Any, seed: int, seed_limit: int) -> bool | None:
+    """The task's last word on whether it succeeded, if it has one."""
     torch.manual_seed(seed)  # a task may draw from the global generators
     np.random.seed(seed)
     random.seed(seed)
     obs, _ = env.reset(seed=seed % seed_limit)
-    success = False
+    success = None
     for _ in range(env.spec.max_episode_steps or LONGEST_EPISODE):
         action = actor.get_action(np.ravel(obs["observation"]), np.ravel(obs["desired_goal"]))
         obs, _, terminated, truncated, info = env.step(action)
@@ -193,7 +193,9 @@ def success_rate(args: Args) -> float:
         for episode in range(args.episodes):
             seed = np.random.SeedSequence([args.seed, episode], spawn_key=[1]).generate_state(1)[0]
             successes.append(play_episode(actor, env, int(seed), seed_limit))
-    return float(np.mean(successes))
+    if all(success is None for success in successes):
+        raise ValueError("no episode's `info` had `is_success` or `success`, so there is no score")
+    return float(np.mean([bool(success) for success in successes]))
 
 
 def main() -> None:

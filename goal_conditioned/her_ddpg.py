@@ -32,6 +32,7 @@ from onefile_rl.tasks import hindsight
 
 Metrics = dict[str, Tensor]
 Steps = dict[str, np.ndarray]  # the fields of Batch, and the goal `achieved` after each step
+UNSEEN = 1e30  # the standard deviation of an input that is ignored
 make_env = functools.partial(tasks.make_env, goals="dict")
 
 
@@ -51,7 +52,7 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     noise: Weight = 0.2  # standard deviation of the noise on the others
     clip_raw: Annotated[float, "(0, inf]"] = 200.0  # inputs are clipped to ± this; own task: inf
     clip_normalized: Positive = 5.0  # and to ± this once standardised
-    std_floor: Positive = 0.01  # least standard deviation that they are divided by
+    std_floor: Positive = 0.01  # least standard deviation that they are divided by; own task: 1e-30
     ignore_constant: bool = False  # an input counts only once it has varied; own task: True
     num_envs: Count = 4  # episodes in a cycle, which one copy of the task plays in turn
     updates_per_cycle: Count = 40  # updates after those episodes
@@ -147,9 +148,10 @@ class Actor(nn.Module):
         self.linear3 = nn.Linear(args.hidden_dim, args.hidden_dim)
         self.linear4 = speed.LastLinear(args.hidden_dim, action_dim)
         self.obs_mean = nn.Buffer(torch.zeros(obs_dim))
-        self.obs_std = nn.Buffer(torch.ones(obs_dim))
+        first_std = UNSEEN if args.ignore_constant else 1.0
+        self.obs_std = nn.Buffer(torch.full([obs_dim], first_std))
         self.goal_mean = nn.Buffer(torch.zeros(goal_dim))
-        self.goal_std = nn.Buffer(torch.ones(goal_dim))
+        self.goal_std = nn.Buffer(torch.full([goal_dim], first_std))
 
     def inputs(self, obs: Tensor, goal: Tensor) -> Tensor:
         """The observation and the goal, standardised. The critic takes these too."""
@@ -222,7 +224,7 @@ class Agent(nn.Module):
         mean.copy_(total / count)
         std.copy_(variance.clamp(min=self.args.std_floor**2).sqrt())
         if self.args.ignore_constant:  # its weights are untrained, so a drift must not reach them
-            std.masked_fill_(variance <= 1e-13 * squares / count, 1e9)
+            std.masked_fill_(variance <= 1e-13 * squares / count, UNSEEN)
 
     # Any PyTorch works here. To be compiled or graphed, it must keep what changes in tensors,
     # change them in place and never read one (.item(), `if tensor:`); see tools/check.py.
@@ -352,7 +354,7 @@ def inherit_sums(agent: Agent, run_dir: str) -> None:
 
 def train(args: Args) -> None:
     if not tasks.is_published(args.env):  # the published treatment of inputs suits robots in metres
-        args = runs.fill(args, clip_raw=math.inf, ignore_constant=True)
+        args = runs.fill(args, clip_raw=math.inf, std_floor=1e-30, ignore_constant=True)
     args, device = runs.set_up(args)
     relabels = args.goal_strategy != "none" and args.relabel_fraction > 0
 

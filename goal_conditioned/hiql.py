@@ -39,6 +39,7 @@ GOALS = 5  # which an evaluation takes in turn, as in OGBench
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "pointmaze-medium-navigate-v0"  # OGBench's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 1_000_000  # updates
     final_eval_episodes: runs.Episodes = 250  # behind the final score; the five goals take turns
@@ -93,11 +94,12 @@ class Batch(NamedTuple):
 
 
 class Buffer:
-    """The dataset, in time order. A goal is the observation of some row."""
+    """The dataset, in time order. A goal is the observation of some row, or its achieved_goal."""
 
     def __init__(self, dataset: data.Dataset, args: Args, device: torch.device) -> None:
         self.args = args
         self.obs = torch.from_numpy(dataset.columns["obs"]).to(device)
+        self.goal = self.obs[:, slice(*dataset.spaces.get("goal_columns", [None]))]
         self.action = torch.from_numpy(dataset.columns["action"]).to(device)
         self.next_obs = torch.from_numpy(dataset.columns["next_obs"]).to(device)
         lengths = torch.from_numpy(dataset.lengths).to(device)
@@ -131,11 +133,11 @@ class Buffer:
             obs=self.obs[rows],
             action=self.action[rows],
             next_obs=self.next_obs[rows],
-            value_goal=self.obs[value_goals],
+            value_goal=self.goal[value_goals],
             reward=reached - 1,
             terminal=reached,
-            low_goal=self.obs[ahead],
-            high_goal=self.obs[torch.where(is_random, anywhere, later)],
+            low_goal=self.goal[ahead],
+            high_goal=self.goal[torch.where(is_random, anywhere, later)],
             high_target=self.obs[torch.where(is_random, ahead, torch.minimum(ahead, later))],
         )
 
@@ -181,9 +183,9 @@ def on_sphere(code: Tensor) -> Tensor:
 class GoalCode(nn.Module):
     """φ(s, g): what V needs to know of the goal, as seen from s."""
 
-    def __init__(self, args: Args, obs_dim: int) -> None:
+    def __init__(self, args: Args, inputs: int) -> None:
         super().__init__()
-        self.net = mlp(args, 2 * obs_dim, args.code_dim, layer_norm=True)
+        self.net = mlp(args, inputs, args.code_dim, layer_norm=True)
 
     def forward(self, obs: Tensor, goal: Tensor) -> Tensor:
         return on_sphere(self.net(torch.cat([obs, goal], -1)))
@@ -213,10 +215,12 @@ class Agent(nn.Module):
         super().__init__()
         self.args = args
         obs_dim = spaces["obs_dim"]
+        inputs = obs_dim + spaces.get("goal_dim", obs_dim)  # an observation and a goal
         action_dim = np.size(spaces["action_low"])
+        self.goal_columns = slice(*spaces.get("goal_columns", [None]))
         self.actor = Actor(args, obs_dim + args.code_dim, action_dim)
-        self.high_actor = Actor(args, 2 * obs_dim, args.code_dim)
-        self.code = GoalCode(args, obs_dim)  # it has no target
+        self.high_actor = Actor(args, inputs, args.code_dim)
+        self.code = GoalCode(args, inputs)  # it has no target
         self.value = TwinValue(args, obs_dim)
         self.value_target = copy.deepcopy(self.value).requires_grad_(False)
         self.actor_optimizer = speed.adam(self.actor.parameters(), args.lr)
@@ -252,7 +256,7 @@ class Agent(nn.Module):
 
         # The high actor imitates the data's subgoal, the more so where it neared the goal
         with torch.no_grad():
-            high_code = self.code(obs, batch.high_target)
+            high_code = self.code(obs, batch.high_target[:, self.goal_columns])
             high_weight = self.weight(obs, batch.high_target, batch.high_goal)
         high_mean = self.high_actor(obs, batch.high_goal)
         high_actor_loss = -(high_weight * log_prob(high_mean, high_code)).mean()
@@ -281,7 +285,7 @@ class Agent(nn.Module):
 
 def distance(obs: np.ndarray, goal: np.ndarray, spread: np.ndarray) -> float:
     """The root mean square over the columns, each in units of its spread in the data."""
-    unit = np.where(spread > 1e-6, spread, np.inf)
+    unit = np.where(spread > 0, spread, np.inf)
     return float(np.sqrt(np.square((obs.ravel() - goal.ravel()) / unit).mean()))
 
 
@@ -301,12 +305,14 @@ def play_episode(policy: tasks.Policy, env: gym.Env, args: Args, seed: int) -> r
         action = policy(np.array([{"observation": obs, "desired_goal": goal}]))[0]
         obs, reward, terminated, truncated, info = env.step(action)
         total += float(reward)
-        nearest = min(nearest, distance(obs, goal, spread))
+        goal = info.get("desired_goal", goal)  # which may move
+        if "goal" not in start:
+            nearest = min(nearest, distance(obs, goal, spread))
         over = terminated or truncated
     if "goal" not in start:
         return {"return": -nearest}
-    success = info["success"] or 0.0
-    figures = {"return": total, "score": 100 * success, "success_rate": success}
+    success = info["success"]  # None if the task never tells, which leaves no score
+    figures = {"return": total, "score": success and 100 * success, "success_rate": success}
     return figures | {f"goal{number}_success": success}
 
 
@@ -336,7 +342,8 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     if args.value_current_goals + args.value_random_goals > 1:
         raise runs.UserError("--value-current-goals and --value-random-goals add up to more than 1")
-    dataset = data.load(args.env, args.dataset, goals=True)
+    earlier = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, goals=True, units=args.units, like=earlier)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, dataset.spaces)

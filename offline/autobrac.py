@@ -44,6 +44,7 @@ make_env = tasks.make_env
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     steps: Count = 16_000  # updates, with those of the warm-up
     warmup_steps: Count = 2000  # updates in which the actor only clones; at most half of the run
     reach: Weight = 2.0  # κ: the length of the push, in widths of the data; 0 is cloning
@@ -114,10 +115,10 @@ class Buffer:
         if not args.standardize:
             mean, std = 0.0, 1.0
 
-        # Rows are held out 50 at a time, as one alone would be given away by its neighbours
-        block = rows // 50
+        # Rows are held out up to 50 at a time, as one alone would be given away by its neighbours
+        block = rows // np.clip(len(rows) // 10, 1, 50)
         order = np.random.default_rng(args.seed).permutation(block[-1] + 1)
-        held_out = order[block] < args.holdout * len(order)
+        held_out = order[block] < min(args.holdout * len(order), len(order) - 1)
 
         columns = {
             "obs": dataset.columns["obs"],
@@ -318,7 +319,7 @@ def load_policy(run_dir: str | Path) -> tasks.Policy:
 
 def train(args: Args) -> None:
     args, device = runs.set_up(args)
-    dataset = data.load(args.env, args.dataset)
+    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

@@ -32,6 +32,7 @@ make_env = tasks.make_env
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 1_000_000  # updates
     temperature: Positive = 0.3333  # λ: the lower, the more the best actions alone are imitated
@@ -252,7 +253,7 @@ def load_policy(run_dir: str | Path) -> tasks.Policy:
 def train(args: Args) -> None:
     args = runs.apply_preset(args, PRESETS, tasks.preset_names(args.env))
     args, device = runs.set_up(args)
-    dataset = data.load(args.env, args.dataset)
+    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

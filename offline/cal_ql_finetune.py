@@ -39,6 +39,7 @@ make_env = tasks.make_env
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 2_000_000  # offline updates, plus online steps of one update each
     offline_steps: Annotated[int | None, "[0, inf)"] = None  # None: half, or those of --pretrained
@@ -496,7 +497,7 @@ def train(args: Args) -> None:
     scored_actions = args.batch_size * (3 * args.num_actions + 1)
     activations = 2 * scored_actions * args.critic_layers * args.hidden_dim
     runs.check_memory(4 * activations, "lower --num-actions or --batch-size")
-    dataset = data.load(args.env, args.dataset)
+    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
     offline_steps = runs.place_switch(args, dataset.source, ONLINE_FLAGS)
     online_steps = args.steps - offline_steps
     args = runs.fill(args, offline_steps=offline_steps)

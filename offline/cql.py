@@ -36,6 +36,7 @@ make_env = tasks.make_env
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 1_000_000  # updates
     cql_weight: Weight = 10.0  # w: weight of the conservative term
@@ -386,7 +387,7 @@ def train(args: Args) -> None:
     scored_actions = args.batch_size * (3 * args.num_actions + 1)
     activations = 2 * scored_actions * args.critic_layers * args.hidden_dim
     runs.check_memory(4 * activations, "lower --num-actions or --batch-size")
-    dataset = data.load(args.env, args.dataset)
+    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

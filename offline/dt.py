@@ -33,6 +33,7 @@ make_env = tasks.make_env
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 100_000  # updates
     # The return to ask for. None: the best in the data.
@@ -89,7 +90,7 @@ def find_trajectories(dataset: data.Dataset) -> list[tuple[np.ndarray, np.ndarra
     episodes = np.split(np.arange(len(reward)), dataset.lengths.cumsum()[:-1])
     trajectories = []
     for episode, total in zip(episodes, dataset.returns, strict=True):
-        # The loader drops the row that a time limit cuts, but `total` still has its reward
+        # A benchmark drops the row that a time limit cuts, but `total` still has its reward
         dropped_reward = total - reward[episode].sum(dtype=float)
         # AntMaze's and OGBench's recordings go on after a terminal, where the task would stop
         for rows in np.split(episode, np.flatnonzero(terminal[episode]) + 1):
@@ -161,7 +162,7 @@ class Block(nn.Module):
 
 
 class DecisionTransformer(nn.Module):
-    """Predicts each action of a window from the tokens before it. It takes raw s and R."""
+    """Predicts each action of a window from the tokens before it. It scales s and R itself."""
 
     def __init__(self, args: Args, transitions: Batch) -> None:
         super().__init__()
@@ -354,7 +355,7 @@ def train(args: Args) -> None:
     args = runs.apply_preset(args, PRESETS, preset_names(args.env))
     args, device = runs.set_up(args)
     check_network(args)
-    dataset = data.load(args.env, args.dataset)
+    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
     buffer = Buffer(dataset, args, device)
     largest = buffer.transitions.return_to_go.abs().max().item() or 1.0
     if args.target_return is None:

@@ -37,6 +37,7 @@ make_env = tasks.make_env
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
     env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
+    units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 250_000  # steps in the task
     warmup_steps: Annotated[int, "[0, inf)"] = 5000  # of those, with uniform actions and no update
@@ -367,7 +368,7 @@ def train(args: Args) -> None:
         raise runs.UserError(f"--num-targets {args.num_targets} must not be above --num-critics")
     if args.warmup_steps >= args.steps:
         raise runs.UserError(f"--steps must be above --warmup-steps {args.warmup_steps}")
-    dataset = data.load(args.env, args.dataset)
+    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
     buffer = Buffer(dataset, args, device)
     replay = Replay(buffer, capacity=min(args.buffer_size, args.steps))
     with device:

@@ -18,8 +18,11 @@ def complete_record(config: Json) -> Json:
         record |= dict(obs_dim=4 * 84 * 84, obs_shape=[4, 84, 84], obs_dtype="uint8")
     record |= spaces | {"seeding": "none" if spaces.get("ignores_seed") else "seed"}
     record.setdefault("obs_shape", [record["obs_dim"]])
-    if record["goal_dim"]:
-        record.pop("still", None)  # which a policy with goals did not read
+    if "still" in spaces and not record["goal_dim"]:  # a policy with goals did not read it
+        still = spaces["still"]
+        limits = np.array([[-np.inf], [np.inf]]).repeat(spaces["obs_dim"], 1)
+        limits[:, still["columns"]] = still["low"], still["high"]
+        record["limits"] = dict(zip(("low", "high"), limits.tolist(), strict=True))
     return record
 
 

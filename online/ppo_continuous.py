@@ -48,6 +48,8 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, logs and evaluat
     adam_eps: Positive = 1e-5  # Adam's ε
     max_grad_norm: Annotated[float, "(0, inf]"] = 0.5  # clip on the norm of the whole gradient
     normalize_obs: bool = True  # standardise observations by running statistics
+    # added to their variance; 0 makes their units irrelevant, and published tasks take 1e-8
+    normalize_eps: Weight = field(default=0.0, metadata={"former": 1e-8})
     normalize_reward: bool = True  # divide rewards by the running spread of the discounted return
     normalize_clip: Annotated[float, "(0, inf]"] = 10.0  # both are then clipped to ± this
     # stretch the policy's ±1 over the task's bounds; off on Gymnasium's own tasks, as published
@@ -88,10 +90,11 @@ class Batch(NamedTuple):
 class RunningStats(nn.Module):
     """Mean and variance of all rows seen. They stay on the CPU, where NumPy's calls are cheap."""
 
-    def __init__(self, size: int, clip: float) -> None:
+    def __init__(self, size: int, clip: float, eps: float) -> None:
         super().__init__()
         self.clip = clip
-        count_mean_var = np.repeat([[1e-4], [0], [1]], size, axis=1)
+        self.eps = eps
+        count_mean_var = np.repeat([[1e-4 if eps else 0], [0.0], [1]], size, axis=1)
         self.moments = nn.Buffer(torch.from_numpy(count_mean_var))
         self.count, self.mean, self.var = self.moments.numpy()  # views of the tensor
 
@@ -100,6 +103,8 @@ class RunningStats(nn.Module):
         self.count, self.mean, self.var = self.moments.numpy()  # a deep copy has cut them loose
 
     def add(self, rows: np.ndarray) -> None:
+        if not self.count[0]:  # so that a large offset costs no precision
+            self.mean[:] = rows[0]
         total = self.count[0] + len(rows)
         shift = rows - self.mean
         step = shift.sum(0) / total
@@ -109,7 +114,9 @@ class RunningStats(nn.Module):
 
     def apply_to(self, x: np.ndarray, center: bool = True) -> np.ndarray:
         # [None] makes a row. On one row, NumPy takes longer to broadcast than to compute.
-        scaled = (x - self.mean[None] if center else x) / np.sqrt(self.var[None] + 1e-8)
+        std = np.sqrt(self.var[None] + self.eps)
+        std[std == 0] = np.inf  # a column counts only once it has varied
+        scaled = (x - self.mean[None] if center else x) / std
         return scaled.clip(-self.clip, self.clip)
 
 
@@ -154,8 +161,8 @@ class Agent(nn.Module):
         self.actor = network(args, obs_dim, action_dim, last_gain=0.01)
         self.log_std = nn.Parameter(torch.zeros(action_dim))
         self.value = network(args, obs_dim, 1, last_gain=1.0)
-        self.obs_stats = RunningStats(obs_dim, args.normalize_clip)
-        self.return_stats = RunningStats(1, args.normalize_clip)
+        self.obs_stats = RunningStats(obs_dim, args.normalize_clip, args.normalize_eps)
+        self.return_stats = RunningStats(1, args.normalize_clip, eps=1e-8)
         self.discounted = np.zeros(args.num_envs)  # the return so far of each copy's episode
         self.lr = nn.Buffer(torch.tensor(args.lr))
         self.optimizer = speed.FlatAdam(self.parameters(), self.lr, eps=args.adam_eps)
@@ -179,8 +186,9 @@ class Agent(nn.Module):
         """What `greedy` does, in PyTorch, so that it can be exported."""
         if self.args.normalize_obs:
             _, mean, var = self.obs_stats.moments
-            clip = self.obs_stats.clip
-            obs = ((obs - mean) / (var + 1e-8).sqrt()).clamp(-clip, clip)
+            std = (var + self.obs_stats.eps).sqrt()
+            obs = (obs - mean) / std.where(std > 0, math.inf)
+            obs = obs.clamp(-self.obs_stats.clip, self.obs_stats.clip)
         action = self.actor(obs.float()).reshape(-1, *self.low.shape)
         if self.args.scale_actions:
             action = torch.tensor(self.middle) + torch.tensor(self.radius) * action
@@ -366,7 +374,7 @@ def check_memory(args: Args, spaces: tasks.Spaces) -> None:
 
 def train(args: Args) -> None:
     if tasks.is_published(args.env):
-        args = runs.fill(args, scale_actions=False)
+        args = runs.fill(args, scale_actions=False, normalize_eps=1e-8)
     args, device = runs.set_up(args)
     rollout_size = args.rollout_steps * args.num_envs
     batch_size = minibatch_size(args)

@@ -15,7 +15,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -42,6 +42,8 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     policy_delay: Count = 2  # the actor and α make this many updates, once in this many steps
     actor_lr: Positive = 3e-4  # Adam's rate for the actor
     critic_lr: Positive = 1e-3  # Adam's rate for the critics and log α
+    # standardise observations by running statistics; off on published tasks, as in the paper
+    normalize_obs: bool = field(default=True, metadata={"former": False})
     log_std_min: float = -5.0  # lower bound on log σ
     log_std_max: float = 2.0  # upper bound on log σ
     actor_layers: Count = 2  # hidden layers in the actor
@@ -104,6 +106,28 @@ class Buffer:
             self.actors[step] = nn.utils.parameters_to_vector(actor.parameters()).detach()
 
 
+class Normalizer(nn.Module):
+    """Standardises observations by the mean and deviation of all seen so far. Those two are frozen
+    parameters of the actor, so that an earlier actor is kept with its own."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.moments = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
+        self.mean = nn.Parameter(torch.zeros(size), requires_grad=False)
+        self.scale = nn.Parameter(torch.zeros(size), requires_grad=False)
+
+    def add(self, obs: Tensor) -> None:
+        count, mean, squares = self.moments  # Welford's sums
+        shift = obs - mean
+        mean += shift / count.add_(1)
+        squares += shift * (obs - mean)
+        self.mean.copy_(mean)
+        self.scale.copy_((count / squares).sqrt().where(squares > 0, 0))  # 0 until it has varied
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) * self.scale).clamp(-10, 10)
+
+
 class Actor(nn.Module):
     """The distribution of tanh(u), with u from N(mean, σ)."""
 
@@ -113,6 +137,7 @@ class Actor(nn.Module):
         # The density is in the task's units. In a narrower range than this no policy could reach
         # the target entropy, and α would grow without end.
         self.half_range = nn.Buffer(half_range.clamp(min=0.25), persistent=False)
+        self.normalize = Normalizer(obs_dim) if args.normalize_obs else nn.Identity()
         self.net = nn.Sequential()
         inputs = obs_dim
         for _ in range(args.actor_layers):
@@ -180,11 +205,11 @@ class Agent(nn.Module):
         self.alpha_optimizer = speed.adam([self.log_alpha], args.critic_lr)
 
     def act(self, obs: Tensor) -> Tensor:
-        mean, _ = self.actor(obs)
+        mean, _ = self.actor(self.actor.normalize(obs))
         return mean.tanh()
 
     def explore(self, obs: Tensor) -> Tensor:
-        mean, log_std = self.actor(obs)
+        mean, log_std = self.actor(self.actor.normalize(obs))
         return (mean + log_std.exp() * torch.randn_like(mean)).tanh()
 
     def act_uniformly(self, obs: Tensor) -> Tensor:
@@ -194,12 +219,14 @@ class Agent(nn.Module):
     # change them in place and never read one (.item(), `if tensor:`); see tools/check.py.
     def update(self, batch: Batch, actor_steps: bool = True) -> Metrics:
         args = self.args
+        obs = self.actor.normalize(batch.obs)
+        next_obs = self.actor.normalize(batch.next_obs)
         with torch.no_grad():
-            next_action, next_log_prob = self.actor.sample(batch.next_obs)
-            next_q = self.critic_target(batch.next_obs, next_action).amin(0)
+            next_action, next_log_prob = self.actor.sample(next_obs)
+            next_q = self.critic_target(next_obs, next_action).amin(0)
             next_value = next_q - self.log_alpha.exp() * next_log_prob
             target = batch.reward + args.discount * (1 - batch.terminal) * next_value
-        q = self.critic(batch.obs, batch.action)
+        q = self.critic(obs, batch.action)
         critic_loss = (q - target).square().mean(1).sum()
         critic_grad = speed.descend(self.critic_optimizer, critic_loss)
         polyak(self.critic_target, self.critic, args.polyak)
@@ -207,7 +234,7 @@ class Agent(nn.Module):
         metrics = {"critic_loss": critic_loss, **runs.spread(q=q), "critic_grad_norm": critic_grad}
         if actor_steps:
             for _ in range(args.policy_delay):  # which makes up for the steps that it sat out
-                metrics |= self.update_actor(batch.obs)
+                metrics |= self.update_actor(obs)
         return metrics
 
     def update_actor(self, obs: Tensor) -> Metrics:
@@ -239,6 +266,8 @@ def take_step(
 ) -> dict[str, Tensor | float]:
     """The step as the row that a dataset would hold."""
     obs = torch.from_numpy(policy.from_task(collector.observe())).to(policy.device)
+    if policy.agent.args.normalize_obs:
+        policy.agent.actor.normalize.add(obs[0])
     if collector.lengths[0] == 0:
         policy.reset()
     action = explore(obs)
@@ -291,6 +320,8 @@ def load_policy(run_dir: str | Path) -> tasks.Policy:
 
 
 def train(args: Args) -> None:
+    if tasks.is_published(args.env):
+        args = runs.fill(args, normalize_obs=False)
     args, device = runs.set_up(args)
     if args.warmup_steps >= args.steps:
         raise runs.UserError(f"--steps must be above --warmup-steps {args.warmup_steps}")

@@ -9,6 +9,7 @@
 The policy is loaded by the run's own script.py, so play only runs whose code you trust.
 """
 
+import copy
 import dataclasses
 import json
 import math
@@ -140,17 +141,43 @@ def film(run: Saved, options: Options, path: Path) -> str:
 def change_settings(run: Saved, settings: tuple[str, ...]) -> None:
     """Each NAME=VALUE is read as the script reads that flag."""
     flags = []
+    names = []
     known = flag_values(run.args)
     for setting in settings:
         name, _, value = setting.lstrip("-").partition("=")
         name = name.replace("-", "_")
         if name not in known or not value:
             raise UserError(f"--set takes NAME=VALUE, not {setting}.{nearest(name, known)}")
+        names.append(name)
         is_switch = isinstance(known[name], bool) and value.lower() in ("true", "false")
         flags += spell({name: value.lower() == "true" if is_switch else value})
     run.args = tyro.cli(run.script.Args, default=run.args, args=flags)
     run.changed = vars(run.args)
+    check_ranges(run.args)
     run.policy = run.load_policy()
+    read = settings_read(run) | {"env", "dataset", "seed", "final_eval_episodes", "eval_workers"}
+    if unread := [name for name in names if name not in read]:
+        cause = "is not read while the policy acts, so --set would change nothing"
+        raise UserError(f"{unread[0]} {cause}; train again to change it")
+
+
+def settings_read(run: Saved) -> set[str]:
+    """The names of those that making the task and playing an episode look at."""
+    read = set()
+
+    class Noting(run.script.Args):  # type: ignore[name-defined]
+        def __getattribute__(self, name: str) -> Any:
+            read.add(name)
+            return super().__getattribute__(name)
+
+    policy = run.load_policy()  # a twin, which is thrown away
+    twin = copy.copy(run)
+    twin.args = copy.copy(run.args)
+    for args in (twin.args, getattr(policy.agent, "args", twin.args)):
+        args.__class__ = Noting
+    with twin.make_env() as env:
+        run.script.play_episode(policy, env, twin.args, 0)
+    return read
 
 
 def check(options: Options) -> None:

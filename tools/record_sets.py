@@ -33,17 +33,17 @@ class Options:
     run: tyro.conf.Positional[Path]  # a finished run of online/sac_continuous.py
     out: Path  # the folder to write the five files to
     rows: runs.Count = 1_000_000  # steps to record for each of random, medium and expert
-    medium_score: float = 33.0  # from the untrained policy's 0 to the finished one's 100
+    medium_score: float = 33.0  # from uniform actions' 0 to the finished one's 100
     episodes: runs.Count = 100  # behind each reference return; an earlier actor plays a fifth
 
 
 def sampling(run: Saved, weights: torch.Tensor | None) -> tasks.Policy:
-    """A policy that samples its actions, from an untrained actor or one with these weights."""
+    """A policy that samples its actions, from an actor with these weights or else uniformly."""
     runs.seed_everything(run.args.seed)
     agent = run.script.Agent(run.args, run.spaces).eval()
     if weights is not None:
         torch.nn.utils.vector_to_parameters(weights, agent.actor.parameters())
-    agent.act = agent.explore
+    agent.act = agent.act_uniformly if weights is None else agent.explore
     return tasks.Policy(agent, run.spaces)
 
 
@@ -53,11 +53,11 @@ def choose(run: Saved, saved: Json, options: Options) -> tuple[list[tasks.Policy
     random, expert = sampling(run, None), sampling(run, final)
     low, high = (run.script.evaluate(x, run.args, options.episodes) for x in (random, expert))
     worst, best = low["return_mean"], high["return_mean"]
-    print(f"reference returns: {worst:.1f} untrained, {best:.1f} finished")
+    print(f"reference returns: {worst:.1f} uniform, {best:.1f} finished")
     few = -(-options.episodes // 5)  # on the same seeds as these, so that luck mostly cancels
     zero, full = np.mean(low["returns"][:few]), np.mean(high["returns"][:few])
     if best <= worst or full <= zero:
-        raise UserError("the finished policy is no better than an untrained one; raise its --steps")
+        raise UserError("the finished policy is no better than uniform actions; raise its --steps")
     actors = {int(k.split(".")[1]): x for k, x in saved.items() if k.startswith("actors.")}
     scores = {}
     for step, weights in sorted((actors | {run.args.steps: final}).items()):

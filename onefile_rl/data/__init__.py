@@ -4,6 +4,6 @@ This is where the two meet: `readers` turns files into arrays, `tasks` makes the
 is checked against it here. `data.atari` does the same for frames.
 """
 
-from .loading import Dataset, load
+from .loading import Dataset, Units, load
 
-__all__ = ["Dataset", "load"]
+__all__ = ["Dataset", "Units", "load"]

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -15,13 +15,16 @@ from ..generators import keeping_random_state
 from ..messages import UserError, blame, say
 from ..readers import minari
 from ..readers.arrays import NO_DATA, Arrays, read, reading, select
-from ..readers.episodes import find_ends
+from ..readers.episodes import find_ends, forget_resets
 from ..readers.transitions import action_bounds, transitions
+from ..readers.units import Columns, limits, mean_and_std, standardize
 from ..tasks import Spaces, make_env, read_spaces
 from ..tasks.benchmarks import catalog
+from ..tasks.goals import goal_parts
 from ..tasks.wrappers import extra
-from .matching import check_observations
+from .matching import check_against_task
 
+Units = Literal["auto", "standard", "raw"]  # auto is raw on a benchmark, as published
 GOALS = 5  # that are taken from the data, for a task that sets none
 
 
@@ -34,9 +37,16 @@ class Dataset(NamedTuple):
     source: Json  # the data's name and checksums
 
 
-def load(name: str, dataset: str | None = None, goals: bool = False) -> Dataset:
+def load(
+    name: str,
+    dataset: str | None = None,
+    goals: bool = False,
+    units: Units = "raw",
+    like: Spaces | None = None,
+) -> Dataset:
     """Try the task `name`, then read and check the data: its own, or the file `dataset`. For a
-    script that draws its own `goals`, rewards may be missing, and no transition is terminal."""
+    script that draws its own `goals`, rewards may be missing, and no transition is terminal.
+    `like` is the record of a run whose weights expect observations in its own `units`."""
     path = Path(dataset).expanduser() if dataset else None
     if path and not path.exists():
         raise UserError(f"{dataset} does not exist; check --dataset")
@@ -49,21 +59,29 @@ def load(name: str, dataset: str | None = None, goals: bool = False) -> Dataset:
     where = dataset or name
     make = functools.partial(make_env, name, dataset, goals="observation" if goals else None)
     spaces = read_spaces(make)
+    like = like if like and like["obs_dim"] == spaces["obs_dim"] else None
+    if units == "auto":
+        units = "standard" if ("units" in like if like else not benchmark) else "raw"
     with keeping_random_state(), make() as env:  # a task may seed the generators
         with blame(f"cannot read {where}"), reading(where):
-            arrays, whole = find_arrays(env, name, path, goals)
+            arrays, whole = find_arrays(env, name, path, goals=goals, centred=units == "standard")
             last, finished = find_ends(arrays, spaces["time_limit"], smooth=benchmark)
             arrays["terminals"] &= not goals
             low, high = action_bounds(arrays["actions"], env.action_space, narrow=not benchmark)
-            if not benchmark and spaces["seeding"] != "none":  # or it may be a real machine
-                check_observations(env, arrays, last)
+            if not benchmark:
+                check_against_task(env, arrays, last, may_be_real=spaces["seeding"] == "none")
+                forget_resets(arrays, last)
+            whole |= not (benchmark or goals)  # or a reward at an episode's end would be lost
             columns, returns, lengths = transitions(arrays, last, finished, (low, high), whole)
         spaces["action_low"] = low.reshape(env.action_space.shape or ()).tolist()
         spaces["action_high"] = high.reshape(env.action_space.shape or ()).tolist()
+        origin = arrays.get("metadata/origin", 0.0)
         if goals:
-            add_goals(spaces, columns["obs"])
-        elif not benchmark:
-            add_still_columns(spaces, columns["obs"])
+            add_goals(spaces, columns, origin, env)
+        if units == "standard":
+            spaces["units"] = standardize(columns, origin, like and like.get("units"))
+        if not benchmark or "goal_columns" in spaces:
+            spaces["limits"] = limits(columns)
         source: Json = {"name": path.name if path else name}
         source["transitions"] = content_checksum([*columns.values(), returns, lengths])
         source["sha256"] = arrays.get("metadata/sha256") or content_checksum(columns.values())
@@ -75,23 +93,25 @@ def load(name: str, dataset: str | None = None, goals: bool = False) -> Dataset:
             source["task_version"] = version
 
     mean = f"{np.nanmean(returns):.1f}" if np.isfinite(returns).any() else "unknown"
-    counts = f"{len(returns):,} episodes, {lengths.sum():,} transitions"
+    episodes = (np.isfinite(returns) | (lengths > 1)).sum()  # a stray row is no episode
+    counts = f"{episodes:,} episodes, {lengths.sum():,} transitions"
     say(f"dataset: {where} ({counts if goals else f'{counts}, mean return {mean}'})")
     return Dataset(columns, returns, lengths, spaces, source)
 
 
-def find_arrays(env: gym.Env, name: str, path: Path | None, goals: bool) -> tuple[Arrays, bool]:
+def find_arrays(env: gym.Env, name: str, path: Path | None, **options: bool) -> tuple[Arrays, bool]:
     """The arrays, which are ours to change, and whether the task gives whole transitions."""
-    spaces = extra(env, "task_space"), env.action_space
+    obs, action = extra(env, "task_space"), env.action_space
     get_dataset = extra(env, "get_dataset")
     if not get_dataset:
         if not path:
             raise UserError(f"--env {name} names no data: {NO_DATA}")
-        return read(path, *spaces, goals=goals), False
+        return read(path, obs, action, None, **options), False
     arrays = get_dataset(str(path)) if path else get_dataset()
     if not catalog.maker(name):  # a user's task, which may keep what it gave
         notes = {key: str(arrays[key]) for key in ["metadata/sha256"] if key in arrays}
-        arrays = {key: np.copy(x) for key, x in select(arrays, *spaces, goals).items()} | notes
+        selected = select(arrays, obs, action, **options)
+        arrays = {key: np.copy(x) for key, x in selected.items()} | notes
     return arrays, "next_observations" in arrays and "episode_terminals" in arrays
 
 
@@ -100,19 +120,16 @@ def content_checksum(columns: Iterable[np.ndarray]) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def add_goals(spaces: Spaces, obs: np.ndarray) -> None:
-    """For a task that sets no goal: the last observation of each fifth of the data."""
+def add_goals(spaces: Spaces, columns: Columns, origin: np.ndarray | float, env: gym.Env) -> None:
+    """A goal is an observation, or its `achieved_goal` if the task has one. For a task that sets no
+    goal, they are the last observation of each fifth of the data."""
+    obs = columns["obs"]
+    achieved = slice(0, spaces["obs_dim"])
+    if parts := goal_parts(env):
+        achieved, desired = parts
+        spaces["goal_columns"] = [achieved.start, achieved.stop]
+        obs[:, desired] = columns["next_obs"][:, desired] = 0  # the recorder's goals are not ours
     ends = np.arange(1, GOALS + 1) * len(obs) // GOALS - 1
-    spaces["goal_dim"] = spaces["obs_dim"]
-    spaces["goals"] = obs[ends].tolist()
-    spaces["obs_std"] = obs[:: len(obs) // 100_000 + 1].std(0, dtype=float).tolist()
-
-
-def add_still_columns(spaces: Spaces, obs: np.ndarray) -> None:
-    """The columns that are constant or all but so, for tasks.Policy to hold."""
-    low, high = obs.min(0), obs.max(0)
-    still = np.flatnonzero(high - low < 0.01 + 1e-5 * np.abs(high))
-    if len(still):
-        spaces["still"] = dict(
-            columns=still.tolist(), low=low[still].tolist(), high=high[still].tolist()
-        )
+    spaces["goal_dim"] = achieved.stop - achieved.start
+    spaces["goals"] = (origin + obs[ends].astype(float))[:, achieved].tolist()
+    spaces["obs_std"] = mean_and_std(obs[:: len(obs) // 100_000 + 1])[1].tolist()

@@ -6,10 +6,10 @@ nothing. The task replays the data's actions, and the data is refused only if a 
 
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
 from ..readers.episodes import check_order
+from .dynamics import misread, replay
 
 EPISODES = 32
 STEPS = 30  # from the start of each
@@ -25,40 +25,42 @@ class Profile(NamedTuple):
 
 
 def profile(runs: list[np.ndarray], actions: list[np.ndarray]) -> Profile:
+    starts = np.array([run[0] for run in runs])
     change = np.concatenate([np.diff(run, axis=0) for run in runs])
+    if not len(change):
+        return Profile(starts, starts, 0 * starts[0], np.zeros((starts.shape[1], 1)))
     pairs = zip(runs, actions, strict=True)
     action = np.concatenate([taken[: len(run) - 1] for run, taken in pairs])
     standard = [(x - x.mean(0)) / (x.std(0) + 1e-12) for x in (change, action)]
     response = standard[0].T @ standard[1] / len(change)
     pace = np.sqrt(np.square(change).mean(0))
-    return Profile(np.array([run[0] for run in runs]), np.concatenate(runs), pace, response)
+    return Profile(starts, np.concatenate(runs), pace, response)
 
 
-def replay(env: gym.Env, seed: int, actions: np.ndarray) -> np.ndarray:
-    seen = [env.reset(seed=seed)[0].ravel()]
-    for action in actions:
-        obs, _, terminated, truncated, _ = env.step(action)
-        seen.append(obs.ravel())
-        if terminated or truncated:
-            break
-    return np.array(seen, np.float32).astype(float)
-
-
-def check_observations(env: gym.Env, arrays: dict[str, Any], last: np.ndarray) -> None:
-    obs = arrays["observations"]
+def check_against_task(
+    env: Any, arrays: dict[str, Any], last: np.ndarray, may_be_real: bool
+) -> None:
+    """A task that may be a real machine is only reset, so only the starts are compared."""
+    obs, origin = arrays["observations"], arrays.get("metadata/origin", 0.0)
     stops = np.flatnonzero(last) + 1
     spans = np.c_[np.r_[0, stops[:-1]], stops]
     spans = spans[spans[:, 1] - spans[:, 0] > 1]
     if not len(spans):
         return
     chosen = spans[np.linspace(0, len(spans) - 1, EPISODES).astype(int)]
-    runs = [obs[start : min(stop, start + STEPS + 1)].astype(float) for start, stop in chosen]
-    actions = [arrays["actions"][start : min(stop - 1, start + STEPS)] for start, stop in chosen]
-    data = profile(runs, actions)
-    task = profile([replay(env, seed, taken) for seed, taken in enumerate(actions)], actions)
+    steps = 0 if may_be_real else STEPS
+    stretches = [slice(start, min(stop, start + steps + 1)) for start, stop in chosen]
+    runs = [obs[rows].astype(float) + origin for rows in stretches]
+    actions = [arrays["actions"][rows] for rows in stretches]
+    is_unit = np.abs(arrays["actions"]).max() <= 1.001
+    if steps and obs.shape[1] <= 200 and (cause := misread(env, runs, actions, origin, is_unit)):
+        raise ValueError(cause)
 
-    sample = obs[:: max(1, obs.size // 2_000_000)].astype(float)
-    cause = outside(env.observation_space, sample, task)
+    played = [replay(env, seed, taken[:-1], origin) for seed, taken in enumerate(actions)]
+    data, task = profile(runs, actions), profile(played, actions)
+
+    sample = obs[:: max(1, obs.size // 2_000_000)].astype(float) + origin
+    cause = outside(env.observation_space, data.starts if may_be_real else sample, task)
     if len(spans) >= 5 and obs.shape[1] <= 1000:  # enough starts to judge by, and no image
         cause = reordered(data, task) or normalised(sample, data, task) or cause
         cause = cause or rescaled(data, task)

@@ -35,9 +35,10 @@ def reading(where: str | Path) -> Iterator[None]:
 
 
 def read(
-    path: Path, obs: gym.Space, action: gym.Space, checksum: str | None = None, goals: bool = False
+    path: Path, obs: gym.Space, action: gym.Space, checksum: str | None = None, **options: bool
 ) -> Arrays:
-    """An HDF5 or .npz file, or a Minari dataset. `checksum` is the file's, if that is known."""
+    """An HDF5 or .npz file, or a Minari dataset. `checksum` is the file's, if that is known, and
+    the `options` are those of `select`."""
     if folder := minari.find(path):
         arrays = select(minari.read(folder, obs, action), obs, action)
         return arrays | {"metadata/sha256": minari.checksum(folder)}
@@ -53,11 +54,14 @@ def read(
     else:
         raise ValueError("it is not an HDF5 or .npz file, or it is cut short; replace it")
     with file:
-        return select(file, obs, action, goals) | {"metadata/sha256": checksum or sha256(path)}
+        return select(file, obs, action, **options) | {"metadata/sha256": checksum or sha256(path)}
 
 
-def select(file: Any, obs: gym.Space, action: gym.Space, goals: bool = False) -> Arrays:
-    """The arrays that training needs, from any mapping. Learning `goals` needs no rewards."""
+def select(
+    file: Any, obs: gym.Space, action: gym.Space, goals: bool = False, centred: bool = False
+) -> Arrays:
+    """The arrays that training needs, from any mapping. Learning `goals` needs no rewards. If they
+    may be `centred`, the observations are counted from "metadata/origin"."""
     obs_dim = gym.spaces.flatdim(obs)
     widths = {"observations": obs_dim, "actions": gym.spaces.flatdim(action), "rewards": 1}
     optional = dict.fromkeys([*FLAGS, *SPELLINGS.values()], 1) | {"next_observations": obs_dim}
@@ -68,7 +72,7 @@ def select(file: Any, obs: gym.Space, action: gym.Space, goals: bool = False) ->
         del widths["rewards"]
         if "terminals" not in file and widths.keys() & {"timeouts", "truncations"}:
             widths.pop("terminals", None)
-    arrays: Arrays = read_columns(file, widths)
+    arrays: Arrays = read_columns(file, widths, centred)
     for ours, theirs in SPELLINGS.items():
         if theirs in arrays:
             flags = arrays.pop(theirs)
@@ -85,7 +89,7 @@ def select(file: Any, obs: gym.Space, action: gym.Space, goals: bool = False) ->
     return arrays
 
 
-def read_columns(file: Any, widths: dict[str, int]) -> dict[str, np.ndarray]:
+def read_columns(file: Any, widths: dict[str, int], centred: bool = False) -> dict[str, np.ndarray]:
     """Flags come as bool, and the rest as float32 or, if it is stored so, float16. The first key
     sets the number of rows."""
     columns: dict[str, np.ndarray] = {}
@@ -105,8 +109,20 @@ def read_columns(file: Any, widths: dict[str, int]) -> dict[str, np.ndarray]:
         if (found := math.prod(stored.shape[1:])) != width:
             sizes = f"{found} dimensions where the task needs {width}"
             raise ValueError(f"'{key}' has {sizes}; check --env.\n{CONVERT}")
+        if centred and key == "observations" and stored.dtype == np.float64:
+            columns["metadata/origin"] = find_origin(stored, file.get("next_observations", stored))
+        if key.endswith("observations") and np.any(origin := columns.get("metadata/origin", 0)):
+            stored = np.reshape(stored, (rows, -1)) - origin
         columns[key] = as_numbers(key, stored)
     return columns
+
+
+def find_origin(obs: Any, next_obs: Any) -> np.ndarray:
+    """0 for most columns. One that varies little around a large value is counted from its first
+    row, or float32 would lose what a float64 file holds of it."""
+    sample = np.asarray(obs[:: len(obs) // 1000 + 1], float).reshape(-1, math.prod(obs.shape[1:]))
+    is_far = np.abs(sample[0]) > 1000 * np.ptp(sample, axis=0)
+    return np.where(is_far & (getattr(next_obs, "dtype", None) == obs.dtype), sample[0], 0)
 
 
 def as_numbers(key: str, stored: Any) -> np.ndarray:

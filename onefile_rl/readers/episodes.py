@@ -41,6 +41,16 @@ def find_ends(arrays: Arrays, horizon: int | None, smooth: bool) -> tuple[np.nda
     return last, finished
 
 
+def forget_resets(arrays: Arrays, last: np.ndarray) -> None:
+    """A vector environment may give the next episode's first observation as an episode's last next
+    one. The row's own then stands in for it, as where there are no next observations."""
+    if "next_observations" in arrays:
+        obs, next_obs = arrays["observations"], arrays["next_observations"]
+        rows = np.flatnonzero(last[:-1])
+        rows = rows[(next_obs[rows] == obs[rows + 1]).all(1)]
+        next_obs[rows] = obs[rows]
+
+
 def find_breaks(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
     """Where the next observation is not the next row's, by more than the file's rounding."""
     broken = np.zeros(len(obs), bool)
@@ -78,16 +88,17 @@ def change(obs: np.ndarray, last: np.ndarray, lag: int) -> np.ndarray:
 def check_order(obs: np.ndarray, last: np.ndarray, smooth: bool) -> None:
     """Without next observations, only smoothness can show that the rows are one trajectory."""
     obs = obs[:, obs.var(0) > 0]
+    lengths = np.diff(np.flatnonzero(last), prepend=-1)
+    regular = np.bincount(lengths, minlength=3)[2:].max() >= 2 + 0.3 * len(lengths)
+    in_one_piece = regular and lengths.min() > 1  # then it is one episode that swings to and fro
     # In a trajectory, two steps go further than one. Among environments in turn they need not,
     # and the row that is one turn later is far closer than the next.
     one_step = change(obs, last, 1)
-    if obs.size and np.median(change(obs, last, 2) / one_step) < 1.25:
+    if obs.size and not in_one_piece and np.median(change(obs, last, 2) / one_step) < 1.25:
         for lag in range(2, 257):
             if np.median(change(obs, last, lag) / one_step) < 0.5:
                 cause = f"its rows seem to come from {lag} environments in turn"
                 raise ValueError(f"{cause}.\n{CONVERT}")
-    lengths = np.diff(np.flatnonzero(last), prepend=-1)
-    regular = np.bincount(lengths, minlength=3)[2:].max() >= 2 + 0.3 * len(lengths)
     if obs.size and (one_step > obs.var(0)).all() and (smooth or not regular):
         remedy = "sort them, or add 'next_observations'"
         raise ValueError(f"its rows do not seem to be in time order; {remedy}")

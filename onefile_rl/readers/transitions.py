@@ -8,6 +8,10 @@ from .arrays import Arrays
 from .episodes import BLOCK
 
 Bounds = tuple[np.ndarray, np.ndarray]  # the lowest and the highest action
+SCALE_ACTIONS = (
+    "If they were logged in [-1, 1], scale them to the task's bounds: "
+    "python tools/convert.py FILE --action-low LOW --action-high HIGH --out NEW"
+)
 FAR_WIDER = 8  # bounds of over this many times the data's range only stand in for none
 
 
@@ -20,7 +24,8 @@ def action_bounds(actions: np.ndarray, space: Any, narrow: bool) -> Bounds:
     if (least < low - slack).any() or (most > high + slack).any():
         row = np.maximum(low - slack - actions, actions - high - slack).max(1).argmax()
         cause = f"'actions' is far outside the task's bounds in row {row}"
-        raise ValueError(f"{cause}; check --env, or clip them")
+        remedy = SCALE_ACTIONS if np.abs([least, most]).max() <= 1 else "Check --env, or clip them"
+        raise ValueError(f"{cause}. {remedy}")
     if narrow:  # or the data would be a speck in [-1, 1], which no network could resolve
         least, most = least.clip(low, high), most.clip(low, high)
         span = np.where(most > least, most - least, 2)  # a constant is given the usual room
@@ -42,7 +47,7 @@ def transitions(
     arrays: Arrays, last: np.ndarray, finished: np.ndarray, bounds: Bounds, whole: bool
 ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
     """The columns, and each episode's return and length. The last row of an episode has no next
-    action, so it is dropped unless it is terminal, or the task gives its transitions `whole`."""
+    action. D4RL drops it unless it is terminal, and `whole` keeps it."""
     kept = arrays["terminals"] | ~last | whole
     if kept.sum() < 2:
         raise ValueError("it has no transitions, or one, without each cut episode's last row")

@@ -17,6 +17,7 @@ from .flags import (
     apply_preset,
     fill,
 )
+from .identity import earlier_spaces
 from .logs import spread
 from .pretrained import place_switch, with_offline_figures
 from .run import Run
@@ -40,6 +41,7 @@ __all__ = [
     "blank_batch",
     "check_memory",
     "cpu_copy",
+    "earlier_spaces",
     "evaluation_seeds",
     "fill",
     "in_parallel",

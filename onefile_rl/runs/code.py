@@ -3,25 +3,25 @@
 import ast
 import contextlib
 import functools
-import hashlib
 import importlib.machinery
 import importlib.util
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ..files import sha256
 from ..hashing import canonical, digest, parse, text_hash
+from ..task_files import is_installed
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # The readers count by the transitions that they give, and a benchmark by the record of its task
 COMPUTING = ["tasks/environments", "tasks/wrappers", "tasks/goals", "tasks/collect", "tasks/policy"]
 COMPUTING += ["speed/optimizers", "speed/flat"]
 NOT_FOR_RUNS = {"tools", "samples", "offline", "online", "atari", "goal_conditioned"}
-DESCRIPTIONS = (".xml", ".urdf", ".yaml", ".yml", ".toml", ".json")
-INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+# Files that count as code if a module names them. Libraries in C open such files unseen by Python.
+DESCRIPTIONS = (".xml", ".urdf", ".sdf", ".mjb", ".fmu", ".yaml", ".yml", ".toml", ".json")
 Modules = dict[str, tuple[Path, bytes]]  # by dotted name
 first_read: dict[str, tuple[object, bytes]] = {}  # of each imported module: its spec and its text
 
@@ -91,12 +91,6 @@ def locate(name: str, folders: list[str]) -> Iterator[tuple[str, Path]]:
         folders = list(spec.submodule_search_locations or [])
 
 
-def is_installed(path: Path) -> bool:
-    real = path.resolve()  # some installers fill an environment with links
-    in_a_library = {"site-packages", "dist-packages"} & {*path.parts, *real.parts}
-    return bool(in_a_library) or any(real.is_relative_to(folder) for folder in INSTALLED)
-
-
 def read_as_imported(name: str, path: Path) -> bytes:
     """In a notebook, a module that has been edited goes on running its old text until a reload."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
@@ -149,12 +143,16 @@ class Source:
         return digest(hashes(modules)) if modules else ""
 
 
+def named_files(path: Path, text: bytes) -> Iterator[Path]:
+    """The model and settings files that a module names, and that can be found."""
+    for node in ast.walk(parse(text)):
+        word = node.value if isinstance(node, ast.Constant) else None
+        if isinstance(word, str) and word.endswith(DESCRIPTIONS):
+            places = filter(os.path.isfile, [path.parent / word.lstrip("/"), Path(word).absolute()])
+            yield from list(places)[:1]
+
+
 def hashes(modules: Modules) -> Iterator[str]:
-    """Of each module, and of each model or settings file that it names and that can be found."""
     for name, (path, text) in sorted(modules.items()):
         yield name + text_hash(text)
-        for node in ast.walk(parse(text)):
-            word = node.value if isinstance(node, ast.Constant) else None
-            if isinstance(word, str) and word.endswith(DESCRIPTIONS):
-                places = filter(os.path.isfile, [path.parent / word.lstrip("/"), Path(word)])
-                yield from [hashlib.sha256(place.read_bytes()).hexdigest() for place in places][:1]
+        yield from map(sha256, named_files(path, text))

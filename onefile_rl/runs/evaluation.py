@@ -96,16 +96,16 @@ def fork(play: Play, seeds: list[int], stack: contextlib.ExitStack) -> Connectio
 
 
 def summarize(episodes: list[Figures]) -> Figures:
-    """The returns, and the mean of every figure over the episodes that give it. Success is judged
-    over all of them, because many tasks report it only in the episodes that are won."""
+    """The returns, and the mean of every figure over the episodes that give it. Many tasks report
+    success only when they are won, so if any episode does, the silent ones have failed."""
     result: Figures = {"score": None, "success_rate": None}
+    judged = any(episode.get("success_rate") is not None for episode in episodes)
     for key in dict.fromkeys(key for episode in episodes for key in episode):
-        values = [episode[key] for episode in episodes if episode.get(key) is not None]
-        if values and key == "success_rate":
-            values += [False] * (len(episodes) - len(values))
-        result["return_mean" if key == "return" else key] = (
-            float(np.mean(values)) if values else None
-        )
+        values = [episode[key] for episode in episodes if key in episode]
+        known = [value for value in values if value is not None]
+        if judged and ("success" in key or (key == "score" and known)):
+            known += [0] * (len(episodes if key == "success_rate" else values) - len(known))
+        result["return_mean" if key == "return" else key] = float(np.mean(known)) if known else None
     return result | {"returns": [float(episode["return"]) for episode in episodes]}
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import filelock
 from torch import Tensor
 
+from .. import task_files
 from ..attributes import held
-from ..files import Json, write
+from ..files import Json, sha256, write
 from ..hashing import versions
 from ..messages import UserError, say
-from .code import package_files
+from .code import named_files, package_files
 from .flags import Flags, as_json, given, scoring, settings
 from .identity import find_folder, identify, task_code
 from .stored import FORMAT, read_json, stored_settings
@@ -25,6 +26,9 @@ class Folder:
         self.args = args
         identity = identify(args, source, spaces)
         self.path = find_folder(args, identity)
+        modules = args.script.task_modules(args.env).values()
+        named = [path for module in modules for path in named_files(*module)]
+        self.task_files = task_files.checksums([*named, *task_files.opened[args.env]])
         self.config: Json = {
             "format": FORMAT,
             "script": args.script.path.stem,
@@ -77,6 +81,13 @@ class Folder:
             remedy = "Change --run-dir, or add --resume to carry it on all the same."
             raise UserError(f"{self.path} holds a different run ({'; '.join(changes)}).\n{remedy}")
         return changes
+
+    def check_task_files(self) -> None:
+        """Each evaluation makes the task again, and would be of another task after an edit."""
+        for path, checksum in self.task_files.items():
+            if not path.is_file() or sha256(path) != checksum:
+                remedy = "Put it back to carry on, or repeat the command for a run of the new task"
+                raise UserError(f"the task's {path} has changed during this run. {remedy}")
 
     def note_changes(self, changes: list[str], step: int) -> None:
         """What made the run so far stays beside it."""

@@ -1,6 +1,7 @@
 """What decides a run's result, and so which folder is that run's."""
 
 import contextlib
+import dataclasses
 import hashlib
 import inspect
 import json
@@ -13,6 +14,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
+from .. import migration, task_files
 from ..files import Json
 from ..hashing import digest
 from ..messages import UserError, say
@@ -31,6 +33,8 @@ def identify(args: Flags, source: Json | None, spaces: Mapping[str, Any]) -> Jso
     identity["data"] = source and source["sha256"][:16]
     facts = {**(source or {}), **spaces}
     identity |= {key: facts[key] for key in DECIDING_FACTS if key in facts}
+    if files := task_files.checksums(task_files.opened[args.env]):
+        identity["task_files"] = digest(sorted(files.values()))
     for flag, folder in origins(args).items():
         identity[f"{flag}_weights"] = weights_of(folder, args, flag)
     return as_json(identity)
@@ -66,13 +70,19 @@ def own_maker(env: str) -> str | type | None:
     return None if any(map(code.is_installed, files)) else maker
 
 
+def origin_config(folder: Path, args: Flags, flag: str) -> Json:
+    """The config of another run. If that run is gone, this one's own record of it stands."""
+    if (folder / "checkpoint.pt").exists():
+        return read_json(folder / "config.json")
+    for config in earlier_runs(args).values():
+        if config["args"].get(flag) == getattr(args, flag):
+            return config
+    raise UserError(f"--{flag} {folder} is not a run folder with a checkpoint.pt")
+
+
 def weights_of(folder: Path, args: Flags, flag: str) -> str | None:
-    """A hash of another run's weights. If that run is gone, this one's own record stands."""
     if not (folder / "checkpoint.pt").exists():
-        for config in earlier_runs(args).values():
-            if config["args"].get(flag) == getattr(args, flag):
-                return config["identity"].get(f"{flag}_weights")
-        raise UserError(f"--{flag} {folder} is not a run folder with a checkpoint.pt")
+        return origin_config(folder, args, flag)["identity"].get(f"{flag}_weights")
     checksum = hashlib.sha256()
     for name, tensor in sorted(read_checkpoint(folder)["agent"].items()):
         checksum.update(name.encode())
@@ -107,22 +117,36 @@ def same_flags(args: Flags, config: Json) -> bool:
     return all(now.get(key) == then.get(key) for key in named)
 
 
-def keep_stored_settings(args: AnyFlags) -> AnyFlags:
-    """Under --resume, a default or preset that has changed since a run began leaves it alone."""
-    for folder, config in earlier_runs(args).items():
+def carried_on(args: Flags) -> Json | None:
+    """The config of the run that --resume would carry on."""
+    for folder, config in earlier_runs(args).items() if args.resume else ():
         unfinished = not (folder / "result.json").exists()
         carries_on = unfinished or config["identity"]["code"] == code_of(args)
         if args.run_dir or (carries_on and same_flags(args, config)):
-            if given(args).get("preset") not in (None, config["args"].get("preset")):
-                return args  # the user has asked for other settings
-            named = given(args).keys() | config.get("flags", {}).keys() | unhashed(args)
-            kept = {}
-            for key, value in stored_settings(config, type(args)).items():
-                if key not in named and as_json(value) != as_json(getattr(args, key)):
-                    kept[key] = value
-                    say(f"kept as stored: {key} {value}")
-            return fill(args, **kept)
-    return args
+            return config
+    return None
+
+
+def keep_stored_settings(args: AnyFlags) -> AnyFlags:
+    """Under --resume, a default or preset that has changed since a run began leaves it alone."""
+    config = carried_on(args)
+    if not config or given(args).get("preset") not in (None, config["args"].get("preset")):
+        return dataclasses.replace(args)
+    named = given(args).keys() | config.get("flags", {}).keys() | unhashed(args)
+    kept = {}
+    for key, value in stored_settings(config, type(args)).items():
+        if key not in named and as_json(value) != as_json(getattr(args, key)):
+            kept[key] = value
+            say(f"kept as stored: {key} {value}")
+    return fill(args, **kept)
+
+
+def earlier_spaces(args: Flags) -> Any:
+    """The task's record in the run whose weights this one starts from, if there is one."""
+    config = carried_on(args)
+    for flag, folder in origins(args).items():
+        config = config or origin_config(folder, args, flag)
+    return config and migration.complete_record(config)
 
 
 def find_folder(args: Flags, identity: Json) -> Path:

@@ -148,6 +148,7 @@ class Run:
         self.agent.eval()
         with keeping_random_state():
             result = play()
+        self.records.check_task_files()
         for module, training in modes.items():
             module.training = training
         return result

@@ -1,6 +1,5 @@
 """From a command line to a process that is ready to train."""
 
-import dataclasses
 import os
 import shutil
 import sys
@@ -59,7 +58,7 @@ def restart_without_spinning(words: list[str]) -> None:
 def set_up(args: AnyFlags) -> tuple[AnyFlags, torch.device]:
     """Check the settings, choose the device and seed the random numbers. The settings that come
     back are the run's own copy."""
-    args = keep_stored_settings(args) if args.resume else dataclasses.replace(args)
+    args = keep_stored_settings(args)
     check_ranges(args)
     if args.init_parts and not args.init:
         raise UserError("--init-parts needs --init, to name the run that they come from")

@@ -69,7 +69,7 @@ def load_settings(run_dir: str | Path, kind: type[AnyFlags]) -> tuple[AnyFlags, 
     switch = config["args"].get("offline_steps")
     is_old = "seeding" not in config["spaces"] and switch is not None
     if is_old and read_checkpoint(Path(run_dir).expanduser())["step"] > switch:
-        spaces.pop("still", None)  # before 0.3, fine-tuning saw such a column raw from its switch
+        spaces.pop("limits", None)  # before 0.3, fine-tuning had none after its switch
     limit_workers(args, spaces)
     return args, spaces
 

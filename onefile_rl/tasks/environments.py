@@ -11,6 +11,7 @@ from typing import Any, Literal
 import gymnasium as gym
 import h5py
 
+from .. import task_files
 from ..generators import keeping_random_state
 from ..messages import UserError, blame, nearest
 from .benchmarks import catalog
@@ -67,9 +68,10 @@ def check_goals(name: str, goals: GoalKind) -> None:
 
 
 def make_own(name: str, **options: Any) -> gym.Env:
-    register_tasks(name)
     try:
-        return gym.make(name, disable_env_checker=True, **options)
+        with task_files.watching(name):
+            register_tasks(name)
+            return gym.make(name, disable_env_checker=True, **options)
     except gym.error.UnregisteredEnv as error:
         hint = nearest(name.rpartition(":")[2], [*catalog.NAMES, *gym.registry])
         raise UserError(f"cannot make --env {name}.{hint or f' {error}'}") from error
@@ -105,7 +107,7 @@ def stored_reference(path: str) -> list[float] | None:
 def normalized_score(env: gym.Env, total: float, success: float | None = None) -> float | None:
     """The benchmark's own score for an episode, from 0 to about 100."""
     if extra(env, "scored_by_success"):
-        return 100 * float(success or 0)
+        return None if success is None else 100 * float(success)
     low = float(extra(env, "ref_min_score", math.nan))
     high = float(extra(env, "ref_max_score", math.nan))
     low, high = extra(env, "data_reference", (low, high))

@@ -13,7 +13,7 @@ from ..messages import UserError, blame
 from .policy import Policy
 from .wrappers import extra
 
-__all__ = ["FlatGoal", "GoalTask", "Policy"]
+__all__ = ["FlatGoal", "GoalTask", "Policy", "goal_parts"]
 KEYS = ("observation", "desired_goal", "achieved_goal")
 CHECKED_ROWS = 512  # of each batch, which are also worked out one by one
 
@@ -38,16 +38,39 @@ def find_fault(env: Any) -> str | None:
     return None
 
 
+def goal_parts(env: gym.Env) -> tuple[slice, slice] | None:
+    """Where Gymnasium's achieved and desired goals lie in a flat observation, if it has them."""
+    space = extra(env, "nested_space", extra(env, "task_space"))
+    if not (isinstance(space, gym.spaces.Dict) and {"achieved_goal", "desired_goal"} <= {*space}):
+        return None
+    stops = np.cumsum([gym.spaces.flatdim(part) for part in space.values()]).tolist()
+    places = dict(zip(space, map(slice, [0, *stops], stops), strict=True))
+    return places["achieved_goal"], places["desired_goal"]
+
+
 class FlatGoal(gym.Wrapper):
-    """For a policy whose goal is an observation, which `reset` may give as info["goal"]."""
+    """`reset` gives the task's goal, if it sets one, as info["goal"]: a whole observation, or the
+    `desired_goal` in it. The latter may move, so each step gives it again under that name."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.parts = goal_parts(env)
 
     def reset(self, **options: Any) -> tuple[Any, Json]:
         obs, info = self.env.reset(**options)
+        if self.parts:
+            return obs, info | {"goal": obs[self.parts[1]]}
         try:
             flat = extra(self.env, "observation")(info["goal"]) if "goal" in info else None
         except (UserError, LookupError, TypeError, ValueError) as error:
             raise UserError("reset's info['goal'] must be a whole, finite observation") from error
         return obs, info if flat is None else info | {"goal": flat}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Json]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if self.parts:
+            info["desired_goal"] = obs[self.parts[1]]
+        return obs, reward, terminated, truncated, info
 
 
 class GoalTask(gym.ObservationWrapper):

@@ -15,6 +15,10 @@ def like(x: Any, *constants: np.ndarray) -> list[Any]:
     return [torch.tensor(each) if isinstance(x, Tensor) else each for each in constants]
 
 
+def rows_of(table: Any, *keys: str, dtype: type) -> Any:
+    return np.array([table[key] for key in keys], dtype) if table else None
+
+
 def cast(x: Any, dtype: str) -> Any:
     if isinstance(x, Tensor):  # `x.to` would tie a program to the type that it was traced on
         return torch.ops.aten._to_copy(x, dtype=getattr(torch, dtype))
@@ -37,12 +41,11 @@ class Policy:
         self.obs_names = ["observation", "desired_goal"] if spaces.get("goal_dim") else ["obs"]
         self.low = np.array(spaces["action_low"], np.float32)
         self.high = np.array(spaces["action_high"], np.float32)
-        # The agent has learned nothing of a column that stood still in the data, and its
-        # normaliser would magnify the least drift. So such a column is held to the data's range.
-        self.limits = None
-        if still := spaces.get("still"):
-            self.limits = np.array([[-np.inf], [np.inf]], np.float32).repeat(spaces["obs_dim"], 1)
-            self.limits[:, still["columns"]] = still["low"], still["high"]
+        self.goal_columns = slice(*spaces.get("goal_columns", [None]))
+        self.units = rows_of(spaces.get("units"), "mean", "std", dtype=np.float64)
+        self.limits = rows_of(spaces.get("limits"), "low", "high", dtype=np.float32)
+        if self.units is not None:
+            self.units[1, self.units[1] == 0] = 1  # a column that stood still has no unit yet
 
     def reset(self, *arguments: Any) -> None:
         """Tell the agent that an episode starts, if it has a `reset` to hear that."""
@@ -51,26 +54,37 @@ class Policy:
 
     def from_task(self, obs: Array, learning: bool = False) -> Array:
         """Observations as the agent is to see them. Say so if it is `learning` from these: it then
-        begins to see a column beyond the data's range, on a logarithmic scale."""
-        rows = cast(obs, self.spaces.get("obs_dtype", "float32")).reshape(-1, *self.obs_shape)
+        begins to see a column beyond the data's limits, on a logarithmic scale."""
+        rows = obs.reshape(-1, *self.obs_shape)
+        if learning and self.limits is not None:
+            self.notice(self.standardized(rows, slice(None)))
+        return self.held(self.standardized(rows, slice(None)), slice(None))
+
+    def standardized(self, rows: Array, columns: slice) -> Array:
+        if self.units is not None:
+            mean, std = like(rows, *self.units[:, columns])
+            rows = (cast(rows, "float64") - mean) / std
+        return cast(rows, self.spaces.get("obs_dtype", "float32"))
+
+    def held(self, rows: Array, columns: slice) -> Array:
         if self.limits is None:
             return rows
-        held = rows.clip(*like(rows, *self.limits))
-        if learning:
-            self.notice(rows - held)
+        held = rows.clip(*like(rows, *self.limits[:, columns]))
         if not hasattr(self.agent, "beyond_data"):
             return held
-        (gain,) = like(rows, self.agent.beyond_data)
+        (gain,) = like(rows, self.agent.beyond_data[columns])
         asinh: Any = torch.asinh if isinstance(rows, Tensor) else np.arcsinh
         return held + asinh(gain * (rows - held))
 
-    def notice(self, excess: Any) -> None:
-        """A column's unit is the first excess that training meets. The agent keeps its inverse, so
-        that a checkpoint does."""
-        gain = vars(self.agent).setdefault("beyond_data", np.zeros(excess.shape[1], np.float32))
-        size = np.abs(excess).max(0)
-        new = (gain == 0) & (size > 0)
-        gain[new] = 1 / size[new]
+    def notice(self, rows: Any) -> None:
+        """Beyond its limits, a column's unit is a share of their width, or for a constant one its
+        first real move. The agent keeps the inverse, so that a checkpoint does."""
+        low, high = self.limits
+        gain = vars(self.agent).setdefault("beyond_data", np.zeros_like(low))
+        excess = np.abs(rows - rows.clip(low, high)).max(0)
+        size = np.nan_to_num(low, neginf=0) if self.units is None else self.units[0] / self.units[1]
+        new = (gain == 0) & (excess > 1e-6 * np.abs(size))
+        gain[new] = 1 / np.where(high > low, (high - low) / 8, excess)[new]
 
     def to_task(self, action: Array) -> Array:
         if self.spaces.get("actions"):
@@ -91,7 +105,8 @@ class Policy:
     def agent_inputs(self, obs: Any, goal: Any = None) -> list[Any]:
         if goal is None:
             return [self.from_task(obs)]
-        return [self.from_task(obs), cast(goal, "float32").reshape(-1, self.spaces["goal_dim"])]
+        goal = self.standardized(goal.reshape(-1, self.spaces["goal_dim"]), self.goal_columns)
+        return [self.from_task(obs), self.held(goal, self.goal_columns)]
 
     @torch.no_grad()
     def act(self, obs: Any) -> np.ndarray:

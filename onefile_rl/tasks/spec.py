@@ -6,6 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 import gymnasium as gym
 import numpy as np
 
+from .. import task_files
 from ..files import Json
 from ..hashing import versions
 from ..messages import UserError
@@ -33,7 +34,10 @@ class Spaces(TypedDict):
     score_kind: ScoreKind | None  # None leaves the return, and any successes
     simulators: dict[str, str]  # the version of each library that can change what the task does
     benchmark_code: str  # a hash of our code that makes it
-    still: NotRequired[Json]  # the columns that stood still in the data, and their range
+    # The rest comes from a dataset
+    units: NotRequired[Json]  # each column's mean and std, if the agent sees it standardised
+    limits: NotRequired[Json]  # the low and high to which each column is then held
+    goal_columns: NotRequired[list[int]]  # where `achieved_goal` starts and stops in an observation
     goals: NotRequired[list[list[float]]]  # from the data, for a task that sets none
     obs_std: NotRequired[list[float]]  # each column's spread in the data, to judge nearness by
 
@@ -104,8 +108,13 @@ def read_spaces(make: Make) -> Spaces:
     """The record of the task that `make` opens. A broken task fails here, and not in mid-run."""
     with make() as env:
         spaces = from_env(env)
-    if not catalog.is_benchmark(extra(env, "name")):
-        spaces["seeding"] = probe(make)
+    name = extra(env, "name")
+    if not catalog.is_benchmark(name):
+        before = set(task_files.opened[name])
+        with task_files.watching(name):
+            spaces["seeding"] = probe(make)
+        if spaces["seeding"] == "none":  # its episodes may open other files each time
+            task_files.opened[name] = before
     return spaces
 
 

@@ -172,13 +172,16 @@ def difference(found: np.ndarray, expected: np.ndarray) -> float:
 def replay(program: Any, policy: Any, steps: list[Step]) -> list[float]:
     """The program's difference at each step, given the noise or history that the policy had."""
     differences = []
-    takes_inputs = bool(example_inputs(policy, 1))
+    names = list(example_inputs(policy, 1))
     chunk: list[np.ndarray] = []  # what is left of the program's last answer
     for step in steps:
-        if step.inputs is not None or not (takes_inputs or chunk):
-            inputs = list(observations(policy, step.obs).values())
-            inputs += (step.inputs or [])[len(inputs) :] if takes_inputs else []
-            chunk = list(actions_of(program(*inputs)).reshape(-1, *step.action.shape))
+        if step.inputs is not None or not (names or chunk):
+            inputs = observations(policy, step.obs)
+            inputs |= dict(zip(names, (step.inputs or [])[len(inputs) :], strict=False))
+            if "observations" in inputs and policy.units is not None:  # the program takes them raw
+                mean, std = torch.tensor(policy.units)
+                inputs["observations"] = mean + std * inputs["observations"]
+            chunk = list(actions_of(program(*inputs.values())).reshape(-1, *step.action.shape))
         if not chunk:
             raise UserError("an action did not come from `act_from`. Have `act` call it")
         differences.append(difference(chunk.pop(0), step.action))

@@ -11,6 +11,7 @@ import numpy as np
 
 from onefile_rl import migration
 from onefile_rl.files import Json
+from onefile_rl.hashing import digest
 from onefile_rl.tools._sweep.manifest import Entry
 
 T = TypeVar("T")
@@ -83,6 +84,8 @@ class Run:
             identity = config["identity"]
             self.code: str = config.get("method_code", identity["code"])
             self.task_code: str = config.get("task_code") or identity.get("benchmark_code", "")
+            if "task_files" in identity:
+                self.task_code = digest([self.task_code, identity["task_files"]])
             self.task_version = str(identity.get("task_version") or 1)
         with reading(path := folder / "result.json") as content:
             result = json.loads(content)

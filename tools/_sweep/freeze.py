@@ -13,19 +13,23 @@ Files = dict[Path, bytes | Path]  # by its place in the frozen folder: a text, o
 def collect(script: Path, modules: dict[str, Path], out: Path) -> Files:
     """Python looks first in a script's folder, so the jobs import these and not the originals.
     What else lies beside the user's files is linked, so that they still find their data."""
+    from onefile_rl.runs.code import named_files, package_files  # `status` must not load PyTorch
+
     own = {Path(script.name): script}
     for name, path in modules.items():
         folders = name.split(".") if path.stem == "__init__" else name.split(".")[:-1]
         own[Path(*folders, path.name)] = path
     files: Files = {place: path.read_bytes() for place, path in own.items()}
+    for place, path in own.items():  # the settings files that they name are part of the version
+        for named in [] if is_shipped(path) else named_files(path, path.read_bytes()):
+            if named.parent == path.parent:
+                files[place.with_name(named.name)] = named.read_bytes()
     taken = {folder for place in own for folder in place.parents}
     for place, path in reversed(own.items()):  # a module's neighbour wins over the script's
         for frozen, original in zip(place.parents, path.parents, strict=False):
             for neighbour in [] if is_shipped(path) else filter(is_data, original.iterdir()):
                 if frozen / neighbour.name not in taken and not out.is_relative_to(neighbour):
                     files.setdefault(frozen / neighbour.name, neighbour.absolute())
-
-    from onefile_rl.runs.code import package_files  # `status` should not wait for PyTorch
 
     files |= package_files()
     texts = b"".join(path.read_bytes() for path in own.values())
@@ -55,5 +59,5 @@ def write(files: Files, folder: Path) -> None:
             if not os.path.lexists(path) or (path.is_symlink() and path.readlink() != content):
                 path.unlink(missing_ok=True)
                 path.symlink_to(content)
-        elif not path.exists() or path.read_bytes() != content:
+        elif path.is_symlink() or not path.exists() or path.read_bytes() != content:
             write_file(path, content)
