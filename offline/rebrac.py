@@ -7,7 +7,8 @@ actor:
     actor    βₐ ‖π(s) - a‖²  -  Q(s,π(s)) / E|Q|
 
 Parent: td3_bc.py; besides the losses, the networks are deeper, the critics have LayerNorm,
-observations are raw, the actor steps on odd updates, and its target lags a step behind.
+a benchmark's observations are raw, the actor steps on odd updates, and its target lags a step
+behind.
 
     python offline/rebrac.py --env hopper-medium-v2 --seed 0
 """

@@ -9,7 +9,7 @@ the same at (s', a'), and d = 1 on a terminal, the actor minimises
     - 0.01 exp(-gap(μ(s), a) / 0.5) Q(s, μ(s)) / E|Q|
 
 A gap is a mean squared distance, in units of the data's spread. The gradient passes through
-neither the weights nor the exponential. Observations are used as they are.
+neither the weights nor the exponential. A benchmark's observations are used as they are.
 
 Source: first written for MLS-Bench. Parent: custom_adroit.py, which has the first term alone.
 
