@@ -82,10 +82,10 @@ def test_a_terminal_within_an_episode_ends_the_return():
 
 
 @pytest.mark.parametrize(
-    ("rows", "holdout", "blocks"), [(5000, 0.1, 10), (5000, 0, 0), (150, 0.1, 1)]
+    ("rows", "holdout", "blocks", "size"), [(5000, 0.1, 10, 50), (5000, 0, 0, 50), (40, 0.1, 1, 4)]
 )
-def test_whole_blocks_are_held_out(rows, holdout, blocks):
-    held_out = transitions([rows], [False], np.ones(rows), holdout=holdout).held_out.view(-1, 50)
+def test_whole_blocks_are_held_out(rows, holdout, blocks, size):
+    held_out = transitions([rows], [False], np.ones(rows), holdout=holdout).held_out.view(-1, size)
     assert (held_out == held_out[:, :1]).all() and held_out[:, 0].sum() == blocks
 
 

@@ -67,7 +67,7 @@ def complaints():
 
     def lines_of(*edits, env="mine:Task-v0", until=None):
         own = [("import sys", "import sys\nimport numpy as np"), ("def gap(", READER)]
-        own += [("data.load(args.env, args.dataset)", "data.load(args.env, read(args.dataset))")]
+        own += [("data.load(args.env, args.dataset,", "data.load(args.env, read(args.dataset),")]
         lines = []
         for line in properties.check(
             edited(Path(), *own, *edits), ["--env", env, "--dataset=log.csv"]

@@ -166,7 +166,7 @@ def test_the_scripts_read_what_was_converted_and_count_no_fragment():
     data = load("Pendulum-v1", str(path))
     returns = [part["rewards"].sum() for part in (*parts[0][:2], parts[1][0])]
     np.testing.assert_allclose(data.returns[~np.isnan(data.returns)], returns, atol=1e-4)
-    assert data.lengths.tolist() == [19, 30, 9, 34, 24]
+    assert data.lengths.tolist() == [20, 30, 10, 35, 25]
 
 
 @pytest.mark.parametrize("with_next", [True, False])

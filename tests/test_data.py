@@ -61,9 +61,9 @@ def test_no_transition_crosses_the_end_of_an_episode(episodes, final, missing):
     expected, returns = [], []
     for k, (length, end) in enumerate(episodes):
         expected += [(k, t, k + t / 4, k, t + 1, k, t + 1, 0) for t in range(length - 1)]
-        if end == "terminal":
-            t = length - 1
-            expected.append((k, t, k + t / 4, k, t + ("next_observations" not in missing), k, t, 1))
+        t = length - 1
+        after = t + ("next_observations" not in missing)
+        expected.append((k, t, k + t / 4, k, after, k, t, end == "terminal"))
         returns.append(np.nan if end == "unfinished" else sum(k + t / 4 for t in range(length)))
     keys = ("obs", "action", "reward", "next_obs", "next_action", "terminal")
     s, a, r, s2, a2, d = (data.columns[key] for key in keys)
@@ -80,11 +80,8 @@ def test_two_files_joined_in_mid_episode():
         write_hdf5(Path("d.hdf5"), numbered([(9, "timeout"), (4, "unfinished"), (9, "timeout")])),
         TASK,
     )
-    assert data.lengths.tolist() == [8, 3, 8] and np.isnan(data.returns).tolist() == [
-        False,
-        True,
-        False,
-    ]
+    assert data.lengths.tolist() == [9, 4, 9]
+    assert np.isnan(data.returns).tolist() == [False, True, False]
 
 
 def test_episodes_of_real_transitions_without_timeouts(data):
@@ -165,7 +162,7 @@ REFUSED = [
     (shuffled(CLEAN), "not in time order"),
     ({key: value[::-1] for key, value in CLEAN.items()}, "not in time order"),
     ({key: value[:0] for key, value in CLEAN.items()}, "no transitions"),
-    (numbered([(1, "timeout")] * 5), "no transitions"),
+    (numbered([(1, "timeout")]), "no transitions"),
 ]
 
 
@@ -260,7 +257,7 @@ def test_actions_in_any_box_go_to_the_unit_range_and_back(name):
         dataset.columns["action"]
     )
     assert np.abs(dataset.columns["action"]).max() <= 1
-    np.testing.assert_allclose(restored, arrays["actions"][~arrays["timeouts"]], atol=1e-4)
+    np.testing.assert_allclose(restored, arrays["actions"], atol=1e-4)
 
 
 def test_every_real_excerpt_loads(data):

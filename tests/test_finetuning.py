@@ -430,7 +430,8 @@ def test_a_row_that_is_played_equals_the_same_row_in_the_dataset(name):
         **span,
     )
     rows = new_rows(run)
-    assert torch.equal(rows["reward"], (6 if span else 3) * rows["next_obs"][:, 1] - 1)
+    step = t.mean() + t.std() * rows["next_obs"][:, 1]  # in the data's units
+    torch.testing.assert_close(rows["reward"], (6 if span else 3) * step - 1)
     assert 0.1 < rows["action"].abs().max() <= 1  # the task's bounds are ±0.1
     assert len(rows["obs"]) == (16 if name == RLPD else 10)
     saved = torch.load(run / "checkpoint.pt")
@@ -496,9 +497,6 @@ def test_a_sensor_that_is_still_in_the_data_is_seen_online(name):
         assert response(train(name, "offline", steps=6, **chosen)) == 0
         after = train(name, "after", pretrained="offline", **chosen)
         assert differences(outcome(after), outcome(Path("whole"))) == ["metrics.jsonl"]
-    if name in (IQL, CAL_QL):
-        std = script(name).load_policy("after").agent.normalize.std
-        assert std[1] == 1 and std[0] < 0.5
 
 
 def test_growing_and_wrapping_never_compile_again():
@@ -596,7 +594,7 @@ def test_a_task_that_ignores_its_seed_is_not_wound_forward_if_it_can_stay_open()
 
 
 def test_a_task_that_does_not_repeat_starts_a_new_episode_and_keeps_its_rows(capsys):
-    chosen = dict(env="OnlineUnrepeatable-v0", steps=16)
+    chosen = dict(env="OnlineUnrepeatable-v0", steps=16, units="raw")
     train(IQL, "run", stop_after=9, **chosen)
     run = train(IQL, "run", dataset="made-up.hdf5", **chosen)  # not refused for going otherwise
     rows = new_rows(run)

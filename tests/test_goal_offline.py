@@ -68,7 +68,7 @@ def draw(name, lengths, seed, size, **flags):
     module = method(name)
     rows = np.arange(sum(lengths), dtype=np.float32)[:, None]
     columns = dict(obs=rows, action=-rows, next_obs=rows + 0.5)
-    dataset = SimpleNamespace(columns=columns, lengths=np.array(lengths))
+    dataset = SimpleNamespace(columns=columns, lengths=np.array(lengths), spaces={})
     args = [] if name == "gcbc" else [module.Args(**flags)]
     torch.manual_seed(seed)
     batch = module.Buffer(dataset, *args, torch.device("cpu")).sample(size)

@@ -79,7 +79,7 @@ def test_every_form_and_spelling_gives_the_same_transitions(
     if next_type:
         other["next_observations"] = clean["next_observations"].astype(next_type)
     expected, found = read(clean), read(other, kind)
-    assert found.lengths.tolist() == [length - (not terminal) for length, terminal in shapes]
+    assert found.lengths.tolist() == [length for length, _ in shapes]
     np.testing.assert_array_equal(found.returns, expected.returns)
     for name, column in found.columns.items():
         rounding = 1e-3 if (name, next_type) == ("next_obs", np.float16) else 0
@@ -96,19 +96,20 @@ def test_a_run_of_terminal_rows_inside_an_episode_keeps_every_transition():
     }
     arrays["terminals"] = np.isin(np.arange(120), [4, 5, 6])
     data = read(arrays)
-    assert data.lengths.tolist() == [9] * 12 and data.columns["terminal"].sum() == 3
+    assert data.lengths.tolist() == [10] * 12 and data.columns["terminal"].sum() == 3
     np.testing.assert_array_equal(
         data.columns["next_obs"][:9], np.float32(CLEAN["observations"][1:10])
     )
 
 
-def test_stray_rows_are_no_episodes():
+def test_stray_rows_have_no_return():
     arrays = without(
         episodes((10, False), (1, False), (1, False), (6, True), (10, False)), "timeouts"
     )
     data = read(arrays)
     expected = [arrays["rewards"][rows].sum() for rows in (slice(10), slice(12, 18), slice(18, 28))]
-    assert data.lengths.tolist() == [9, 6, 9] and data.returns == pytest.approx(expected, abs=1e-5)
+    assert data.lengths.tolist() == [10, 1, 1, 6, 10]
+    assert data.returns[np.isfinite(data.returns)] == pytest.approx(expected, abs=1e-5)
 
 
 def in_turn(count, *dropped):
@@ -244,7 +245,7 @@ def record(wrap, keep=lambda obs: obs, **options):
         first, _ = env.reset(seed=seed)
         actions = np.array([env.action_space.sample() for _ in range(10)])
         later, rewards, terminations, truncations, _ = zip(*map(env.step, actions), strict=True)
-        seen += [gym.spaces.flatten(env.observation_space, obs) for obs in (first, *later[:-2])]
+        seen += [gym.spaces.flatten(env.observation_space, obs) for obs in (first, *later[:-1])]
         flags = dict(terminations=list(terminations), truncations=list(truncations))
         obs = keep(stacked([first, *later]))
         buffers.append(

@@ -107,7 +107,7 @@ def test_success_is_the_tasks_latest_word_on_the_episode(task, case):
 
     env = tasks.make_env(task(ending=ending, scored_by_success=True))
     assert play(env) == (20, expected)
-    assert tasks.normalized_score(env, 20, expected) == 100 * bool(expected)
+    assert tasks.normalized_score(env, 20, expected) == (expected and 100 * expected)
     assert play(env) == (20, None)  # nothing is left over from the episode before
 
 
@@ -226,7 +226,7 @@ def test_a_task_can_bring_its_data_and_scores_and_keeps_its_arrays(task):
     extras = dict(ref_min_score=5.0, ref_max_score=25.0, task_version=3)
     name = task(get_dataset=lambda self, path=None: arrays, **extras)
     dataset = data.load(name)
-    assert dataset.source["task_version"] == 3 and dataset.lengths.tolist() == [19] * 30
+    assert dataset.source["task_version"] == 3 and dataset.lengths.tolist() == [20] * 30
     assert all(np.array_equal(arrays[key], before[key]) for key in before)
     assert tasks.normalized_score(tasks.make_env(name), 10, None) == 25
 
@@ -257,14 +257,14 @@ def test_bounds_far_wider_than_the_data_give_way_to_its_range(task, bounds, size
     found = dataset.spaces["action_low"], dataset.spaces["action_high"]
     np.testing.assert_allclose(found, np.c_[expected, expected], atol=0.02)
     restored = tasks.Policy(Echo(1, 1), dataset.spaces).to_task(dataset.columns["action"])
-    np.testing.assert_allclose(restored, actions[~arrays["timeouts"]], atol=1e-3)
+    np.testing.assert_allclose(restored, actions, atol=1e-3)
 
 
 def test_a_benchmark_keeps_its_bounds_and_all_its_columns():
     obs = np.c_[np.zeros(60), np.sin(np.arange(600) / 99).reshape(60, 10)]
     arrays = dict(observations=obs, actions=0.01 * obs[:, 1:4], rewards=obs[:, 0])
     spaces = load(arrays, "hopper", terminals=obs[:, 0], timeouts=obs[:, 0]).spaces
-    assert spaces["action_high"] == [1] * 3 and "still" not in spaces
+    assert spaces["action_high"] == [1] * 3 and "limits" not in spaces
 
 
 @pytest.mark.parametrize("jitter", [0, 1e-4])
@@ -275,7 +275,7 @@ def test_a_column_that_is_still_in_the_data_is_held_there(task, jitter):
     drifted = np.array([[0, 0.3, 0.9], [0, 0.3, 0.5 + jitter / 2]])
     held = tasks.Policy(Echo(1, 1), spaces)(drifted)
     np.testing.assert_allclose(held, [[0.3, 0.5 + jitter], [0.3, 0.5 + jitter / 2]], atol=1e-5)
-    del spaces["still"]  # as in a run that was stored without it
+    del spaces["limits"]  # as in a run that was stored without it
     np.testing.assert_allclose(tasks.Policy(Echo(1, 1), spaces)(drifted), drifted[:, 1:])
 
 
@@ -313,7 +313,7 @@ def test_observations_outside_the_box_are_refused_unless_the_task_oversteps_it_t
     arrays = record(task(observation_space=Box(-99, 99, (3,))))
     with pytest.raises(UserError, match="column 2 spans 29"):
         load(arrays, observations=arrays["observations"] + [0, 0, 273])
-    assert load(arrays, task(observation_space=Box(-1, 1, (3,)))).lengths.sum() == 570
+    assert load(arrays, task(observation_space=Box(-1, 1, (3,)))).lengths.sum() == 600
 
 
 @pytest.mark.parametrize("gain", [0, 8])
@@ -329,7 +329,7 @@ def test_observations_outside_the_box_are_refused_unless_the_task_oversteps_it_t
     ],
 )
 def test_honest_data_may_start_anywhere(task, start, gain):
-    assert load(record(task(), start=start, gain=gain)).lengths.sum() == 570
+    assert load(record(task(), start=start, gain=gain)).lengths.sum() == 600
 
 
 def test_shuffled_rows_are_refused_unless_the_tasks_own_steps_are_unrelated(task):
@@ -338,7 +338,7 @@ def test_shuffled_rows_are_refused_unless_the_tasks_own_steps_are_unrelated(task
     with pytest.raises(UserError, match="time order"):
         load(arrays)
     name = task(step=lambda self, action: (self.reset()[0], 1.0, False, False, {}))
-    assert load(record(), name).lengths.sum() == 570
+    assert load(record(), name).lengths.sum() == 600
 
 
 # ---- A file without timeouts ----
@@ -352,7 +352,7 @@ def test_without_timeouts_only_ends_that_the_data_bears_out_are_taken(task, step
     if shifted:  # next observations that run on across the resets tell nothing
         arrays["next_observations"] = np.roll(arrays["observations"], -1, axis=0)
     if steps == limit:
-        assert load(arrays, name).lengths.tolist() == [19] * 30
+        assert load(arrays, name).lengths.tolist() == [20] * 30
     else:
         with pytest.raises(UserError, match="Add 'timeouts'"):
             load(arrays, name)

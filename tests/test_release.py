@@ -94,7 +94,7 @@ def test_a_stored_actor_acts_the_same(index):
 
 @each_release
 def test_a_recorded_dataset_opens():
-    assert data.load("Pendulum-v1", "recorded.hdf5").lengths.tolist() == [199, 199]
+    assert data.load("Pendulum-v1", "recorded.hdf5").lengths.tolist() == [200, 200]
 
 
 @pytest.mark.parametrize("release", [SECOND, THIRD])
@@ -150,7 +150,10 @@ def test_the_report_gives_the_same_figures(folder):
 @each_run
 def test_an_interrupted_run_finishes_with_its_own_settings(index, release, name, monkeypatch):
     if release == FIRST:  # its made-up observations are noise, and lie outside Pendulum's bounds
-        monkeypatch.setattr("onefile_rl.data.loading.check_observations", lambda *_: None)
+        monkeypatch.setattr("onefile_rl.data.loading.check_against_task", lambda *_, **__: None)
+    # To be compared with the release's own run, it must drop each episode's last row as that did
+    keeping = data.loading.transitions
+    monkeypatch.setattr(data.loading, "transitions", lambda *given: keeping(*given[:-1], False))
     whole = finished(index, name)
     goal = weights(whole)
     monkeypatch.chdir("interrupted")

@@ -67,7 +67,7 @@ def at_step(step, action, module):
     runs.Run.advance = patched
 
 
-def send(number, *_):
+def send(number, *_, **__):
     os.kill(os.getpid(), number)
 
 

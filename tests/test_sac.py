@@ -55,7 +55,7 @@ def test_updates_follow_the_equations():
     """Written out again with PyTorch's own layers, distribution and optimiser."""
     torch.manual_seed(0)
     spaces = dict(obs_dim=3, action_low=[-2, 0], action_high=[2, 1])
-    agent = sac.Agent(sac.Args(hidden_dim=8), spaces)
+    agent = sac.Agent(sac.Args(hidden_dim=8, normalize_obs=False), spaces)
     names = ("actor", "critic", "critic_target", "log_alpha")
     actor, critic, lagging, log_alpha = (copy.deepcopy(getattr(agent, name)) for name in names)
     actor_adam = torch.optim.Adam(actor.parameters(), 3e-4)

@@ -206,7 +206,7 @@ def test_other_weights_behind_init_give_a_new_run_of_that_seed_alone(study):
 
 def test_data_that_no_flag_names_counts_by_its_content(study):
     """As a cached file does, or one inside a dataset's folder."""
-    edit("code/idea.py", "data.load(args.env, args.dataset)", "data.load(args.env, 'data.hdf5')")
+    edit("code/idea.py", "data.load(args.env, args.dataset,", "data.load(args.env, 'data.hdf5',")
     words = [*STUDY[:-1], "lab.robot:Robot-v0", "--seeds", 0, *SHORT]
     benchmark(*words, in_forks=True)
     write_data("data.hdf5", seed=1)

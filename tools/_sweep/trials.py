@@ -74,6 +74,8 @@ class Trials:
             now = self.inputs(entry)
             is_adopting = stored["code"] != now["code"]
             keys = [] if is_adopting else sorted((stored.keys() | now.keys()) - ignored)
+            if older_runs.as_stored(entry, adopters).adopted:  # it keeps the units that it began in
+                keys = [key for key in keys if key != "transitions"]
             return [key for key in keys if stored.get(key) != now.get(key)]
 
         adopters = [entry for entry in manifest.load(self.out) if entry.adopted]
