@@ -42,9 +42,10 @@ make_env = tasks.make_env
 
 @dataclass
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
-    env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
+    env: str = "hopper-medium-v2"  # a benchmark or Minari set; with --dataset, any task or none
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
     units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
+    reserve: data.Share | None = None  # of episodes, kept for estimate.py; 0.3 with --env none
     steps: Count = 16_000  # updates, with those of the warm-up
     warmup_steps: Count = 2000  # updates in which the actor only clones; at most half of the run
     reach: Weight = 2.0  # κ: the length of the push, in widths of the data; 0 is cloning
@@ -319,7 +320,8 @@ def load_policy(run_dir: str | Path) -> tasks.Policy:
 
 def train(args: Args) -> None:
     args, device = runs.set_up(args)
-    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
+    like = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

@@ -34,9 +34,10 @@ make_env = tasks.make_env
 
 @dataclass
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
-    env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
+    env: str = "hopper-medium-v2"  # a benchmark or Minari set; with --dataset, any task or none
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
     units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
+    reserve: data.Share | None = None  # of episodes, kept for estimate.py; 0.3 with --env none
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 1_000_000  # updates
     cql_weight: Weight = 10.0  # w: weight of the conservative term
@@ -387,7 +388,8 @@ def train(args: Args) -> None:
     scored_actions = args.batch_size * (3 * args.num_actions + 1)
     activations = 2 * scored_actions * args.critic_layers * args.hidden_dim
     runs.check_memory(4 * activations, "lower --num-actions or --batch-size")
-    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
+    like = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

@@ -31,9 +31,10 @@ make_env = tasks.make_env
 
 @dataclass
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
-    env: str = "hopper-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
+    env: str = "hopper-medium-v2"  # a benchmark or Minari set; with --dataset, any task or none
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
     units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
+    reserve: data.Share | None = None  # of episodes, kept for estimate.py; 0.3 with --env none
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 100_000  # updates
     # The return to ask for. None: the best in the data.
@@ -355,7 +356,8 @@ def train(args: Args) -> None:
     args = runs.apply_preset(args, PRESETS, preset_names(args.env))
     args, device = runs.set_up(args)
     check_network(args)
-    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
+    like = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
     buffer = Buffer(dataset, args, device)
     largest = buffer.transitions.return_to_go.abs().max().item() or 1.0
     if args.target_return is None:

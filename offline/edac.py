@@ -28,9 +28,12 @@ make_env = tasks.make_env
 
 @dataclass
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
-    env: str = "halfcheetah-medium-v2"  # a benchmark's or Minari's name; with --dataset, any task
+    env: str = (
+        "halfcheetah-medium-v2"  # a benchmark or Minari set; with --dataset, any task or none
+    )
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
     units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
+    reserve: data.Share | None = None  # of episodes, kept for estimate.py; 0.3 with --env none
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 3_000_000  # updates
     num_critics: Annotated[int, "[2, inf)"] = 10  # N
@@ -306,7 +309,8 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     per_layer = args.hidden_dim * (5 * args.hidden_dim + 2 * args.batch_size)  # with Adam's state
     runs.check_memory(4 * args.num_critics * args.critic_layers * per_layer, "lower --num-critics")
-    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
+    like = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

@@ -34,9 +34,10 @@ make_env = tasks.make_env
 
 @dataclass
 class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and evaluation's sizes
-    env: str = "pen-human-v1"  # a benchmark's or Minari's name; with --dataset, any task
+    env: str = "pen-human-v1"  # a benchmark or Minari set; with --dataset, any task or none
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
     units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
+    reserve: data.Share | None = None  # of episodes, kept for estimate.py; 0.3 with --env none
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 1_000_000  # updates
     final_eval_episodes: runs.Episodes = 50  # episodes behind the final score
@@ -347,7 +348,8 @@ def load_policy(run_dir: str | Path) -> tasks.Policy:
 def train(args: Args) -> None:
     args = runs.apply_preset(args, PRESETS, tasks.preset_names(args.env))
     args, device = runs.set_up(args)
-    dataset = data.load(args.env, args.dataset, units=args.units, like=runs.earlier_spaces(args))
+    like = runs.earlier_spaces(args)
+    dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

@@ -128,7 +128,7 @@ def test_a_task_that_ignores_its_seed_is_no_fault_of_the_script(complaints):
             [
                 (
                     INIT,
-                    f"{INIT}        m = transitions.obs.mean()\n        self.f = lambda x: x - m\n",
+                    f"{INIT}        m = transitions.obs.max()\n        self.f = lambda x: x - m\n",
                 ),
                 ("return self.actor(obs)", "return self.actor(self.f(obs))"),
             ],

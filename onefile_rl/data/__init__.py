@@ -4,6 +4,6 @@ This is where the two meet: `readers` turns files into arrays, `tasks` makes the
 is checked against it here. `data.atari` does the same for frames.
 """
 
-from .loading import Dataset, Units, load
+from .loading import Dataset, Share, Units, load
 
-__all__ = ["Dataset", "Units", "load"]
+__all__ = ["Dataset", "Share", "Units", "load"]

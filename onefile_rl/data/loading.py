@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -20,11 +20,16 @@ from ..readers.transitions import action_bounds, transitions
 from ..readers.units import Columns, limits, mean_and_std, standardize
 from ..tasks import Spaces, make_env, read_spaces
 from ..tasks.benchmarks import catalog
+from ..tasks.copies import Make
+from ..tasks.environments import NO_SIMULATOR
 from ..tasks.goals import goal_parts
+from ..tasks.spec import from_data
 from ..tasks.wrappers import extra
+from . import logs
 from .matching import check_against_task
 
 Units = Literal["auto", "standard", "raw"]  # auto is raw on a benchmark, as published
+Share = Annotated[float, "[0, 1)"]
 GOALS = 5  # that are taken from the data, for a task that sets none
 
 
@@ -43,10 +48,12 @@ def load(
     goals: bool = False,
     units: Units = "raw",
     like: Spaces | None = None,
+    reserve: float | None = 0,
 ) -> Dataset:
     """Try the task `name`, then read and check the data: its own, or the file `dataset`. For a
     script that draws its own `goals`, rewards may be missing, and no transition is terminal.
-    `like` is the record of a run whose weights expect observations in its own `units`."""
+    `like` is the record of a run whose weights expect observations in its own `units`.
+    The share `reserve` of the episodes is left out, for tools/estimate.py to judge a policy by."""
     path = Path(dataset).expanduser() if dataset else None
     if path and not path.exists():
         raise UserError(f"{dataset} does not exist; check --dataset")
@@ -57,8 +64,7 @@ def load(
         raise UserError(f"{cause}; give {its_id} as --env")
 
     where = dataset or name
-    make = functools.partial(make_env, name, dataset, goals="observation" if goals else None)
-    spaces = read_spaces(make)
+    make, spaces = find_task(name, path, goals)
     like = like if like and like["obs_dim"] == spaces["obs_dim"] else None
     if units == "auto":
         units = "standard" if ("units" in like if like else not benchmark) else "raw"
@@ -68,8 +74,9 @@ def load(
             last, finished = find_ends(arrays, spaces["time_limit"], smooth=benchmark)
             arrays["terminals"] &= not goals
             low, high = action_bounds(arrays["actions"], env.action_space, narrow=not benchmark)
-            if not benchmark:
+            if spaces["seeding"] and not benchmark:
                 check_against_task(env, arrays, last, may_be_real=spaces["seeding"] == "none")
+            if not benchmark:
                 forget_resets(arrays, last)
             whole |= not (benchmark or goals)  # or a reward at an episode's end would be lost
             columns, returns, lengths = transitions(arrays, last, finished, (low, high), whole)
@@ -83,7 +90,6 @@ def load(
         if not benchmark or "goal_columns" in spaces:
             spaces["limits"] = limits(columns)
         source: Json = {"name": path.name if path else name}
-        source["transitions"] = content_checksum([*columns.values(), returns, lengths])
         source["sha256"] = arrays.get("metadata/sha256") or content_checksum(columns.values())
         if "metadata/regenerated" in arrays:
             source["regenerated"] = True
@@ -96,7 +102,34 @@ def load(
     episodes = (np.isfinite(returns) | (lengths > 1)).sum()  # a stray row is no episode
     counts = f"{episodes:,} episodes, {lengths.sum():,} transitions"
     say(f"dataset: {where} ({counts if goals else f'{counts}, mean return {mean}'})")
+
+    if reserve is None:
+        reserve = 0 if spaces["seeding"] else logs.RESERVE
+    if reserve:
+        source["reserve"] = reserve
+        lengths, returns = logs.stretches(lengths, returns, columns["reward"])
+        kept = ~logs.reserved(len(lengths), reserve)
+        columns = {key: column[kept.repeat(lengths)] for key, column in columns.items()}
+        say(f"reserved: {lengths[~kept].sum():,} of those transitions, to judge the policy by")
+        returns, lengths = returns[kept], lengths[kept]
+    source["transitions"] = content_checksum([*columns.values(), returns, lengths])
     return Dataset(columns, returns, lengths, spaces, source)
+
+
+def find_task(name: str, path: Path | None, goals: bool) -> tuple[Make, Spaces]:
+    """How to open the task, and its record. Without a simulator, both come from the file."""
+    if name != NO_SIMULATOR:
+        dataset = str(path) if path else None
+        make = functools.partial(make_env, name, dataset, goals="observation" if goals else None)
+        return make, read_spaces(make)
+    if not path:
+        raise UserError(f"--env {name} needs --dataset FILE")
+    with reading(path):
+        task: Any = logs.Logged(path)
+    spaces = from_data(task.task_space.shape[0], task.action_space.low, task.action_space.high)
+    if task.names:
+        spaces["names"] = task.names
+    return lambda: task, spaces
 
 
 def find_arrays(env: gym.Env, name: str, path: Path | None, **options: bool) -> tuple[Arrays, bool]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shlex
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ FLAGS = ("terminals", "timeouts", "episode_terminals")
 SPELLINGS = {"terminals": "terminations", "timeouts": "truncations"}  # D4RL's, and Gymnasium's
 DAMAGE = (OSError, LookupError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 CONVERT = "`python tools/convert.py FILE` describes a file, and converts other layouts"
+TABLES = (".csv", ".tsv", ".txt", ".parquet")
+CHECK_ENV = "Check --env, or give --env none if you have no simulator"
 NO_DATA = "add --dataset FILE, or use a name such as pen-human-v1"
 
 
@@ -42,19 +45,34 @@ def read(
     if folder := minari.find(path):
         arrays = select(minari.read(folder, obs, action), obs, action)
         return arrays | {"metadata/sha256": minari.checksum(folder)}
+    with opened(path) as file:
+        return select(file, obs, action, **options) | {"metadata/sha256": checksum or sha256(path)}
+
+
+def opened(path: Path) -> Any:
+    """An HDF5 or .npz file, as a mapping that a `with` block closes."""
     if not path.exists():
         raise ValueError("it does not exist")
     if path.is_dir():
         raise ValueError("it is a folder, but no Minari dataset; name a file in it")
     if h5py.is_hdf5(path):
-        file = h5py.File(path, locking=False)  # clusters often have no locks
-    elif zipfile.is_zipfile(path):
-        file = np.load(path)
-        check_memory(3 * sum(part.file_size for part in file.zip.infolist()), "use fewer rows")
-    else:
+        return h5py.File(path, locking=False)  # clusters often have no locks
+    if path.suffix.lower() in TABLES:
+        command = f"python tools/convert.py {shlex.quote(str(path))}"
+        raise ValueError(f"it is a table. `{command}` says how to make a dataset of it")
+    if not zipfile.is_zipfile(path):
         raise ValueError("it is not an HDF5 or .npz file, or it is cut short; replace it")
-    with file:
-        return select(file, obs, action, **options) | {"metadata/sha256": checksum or sha256(path)}
+    file = np.load(path)
+    check_memory(3 * sum(part.file_size for part in file.zip.infolist()), "use fewer rows")
+    return file
+
+
+def stored_array(file: Any, key: str) -> Any:
+    stored = file.get(key)
+    if not getattr(stored, "shape", None) or np.asarray(stored[:1]).dtype.kind not in "biuf":
+        held = ", ".join(list(file)[:10])
+        raise ValueError(f"it has no array of numbers named '{key}', only {held}.\n{CONVERT}")
+    return stored
 
 
 def select(
@@ -95,10 +113,7 @@ def read_columns(file: Any, widths: dict[str, int], centred: bool = False) -> di
     columns: dict[str, np.ndarray] = {}
     rows = 0
     for key, width in widths.items():
-        stored = file.get(key)
-        if not getattr(stored, "shape", None) or np.asarray(stored[:1]).dtype.kind not in "biuf":
-            held = ", ".join(list(file)[:10])
-            raise ValueError(f"it has no array of numbers named '{key}', only {held}.\n{CONVERT}")
+        stored = stored_array(file, key)
         if not columns:
             rows = len(stored)
             check_memory(8 * rows * (sum(widths.values()) + 4), "use fewer rows")
@@ -108,7 +123,7 @@ def read_columns(file: Any, widths: dict[str, int], centred: bool = False) -> di
             raise ValueError("it has no transitions")
         if (found := math.prod(stored.shape[1:])) != width:
             sizes = f"{found} dimensions where the task needs {width}"
-            raise ValueError(f"'{key}' has {sizes}; check --env.\n{CONVERT}")
+            raise ValueError(f"'{key}' has {sizes}. {CHECK_ENV}.\n{CONVERT}")
         if centred and key == "observations" and stored.dtype == np.float64:
             columns["metadata/origin"] = find_origin(stored, file.get("next_observations", stored))
         if key.endswith("observations") and np.any(origin := columns.get("metadata/origin", 0)):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Arrays
+from .arrays import CHECK_ENV, Arrays
 from .episodes import BLOCK
 
 Bounds = tuple[np.ndarray, np.ndarray]  # the lowest and the highest action
@@ -24,7 +24,8 @@ def action_bounds(actions: np.ndarray, space: Any, narrow: bool) -> Bounds:
     if (least < low - slack).any() or (most > high + slack).any():
         row = np.maximum(low - slack - actions, actions - high - slack).max(1).argmax()
         cause = f"'actions' is far outside the task's bounds in row {row}"
-        remedy = SCALE_ACTIONS if np.abs([least, most]).max() <= 1 else "Check --env, or clip them"
+        is_unit = np.abs([least, most]).max() <= 1
+        remedy = SCALE_ACTIONS if is_unit else f"{CHECK_ENV}, or clip them"
         raise ValueError(f"{cause}. {remedy}")
     if narrow:  # or the data would be a speck in [-1, 1], which no network could resolve
         least, most = least.clip(low, high), most.clip(low, high)

@@ -110,6 +110,8 @@ def summarize(episodes: list[Figures]) -> Figures:
 
 
 def describe(result: Figures) -> str:
+    if not result["returns"]:
+        return "no score, as there is no simulator"
     names = {"score": "score", "success_rate": "success rate", "return_mean": "return"}
     known = [f"{name} {result[key]:.2f}" for key, name in names.items() if result[key] is not None]
     return f"{', '.join(known)} over {len(result['returns'])} episodes"

@@ -98,7 +98,8 @@ class Folder:
             write(self.path / f"{prefix}.{name}", (self.path / name).read_bytes())
         for name in filter(self.has, ("modules", "onefile_rl")):
             (self.path / name).rename(self.path / f"{prefix}.{name}")
-        (self.path / "result.json").unlink(missing_ok=True)
+        for name in ("result.json", "estimate.json", "estimate.png"):  # of the earlier policy
+            (self.path / name).unlink(missing_ok=True)
 
     def describe_in(self, place: Path) -> None:
         """The settings and the code, which with a checkpoint make a place a run folder."""

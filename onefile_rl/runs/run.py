@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -40,6 +41,8 @@ class Run:
         self.checkpoints = Checkpoints(self.records, agent, buffers, self.progress)
         limit_workers(args, spaces)
         self.eval_every = math.ceil(args.steps / 20) if args.eval_every is None else args.eval_every
+        self.can_play = spaces.get("seeding", "seed") is not None  # logs alone give no score
+        self.eval_every *= self.can_play
 
         self.step = 0
         self.stride = 0  # the steps that the last call of `advance` added
@@ -144,6 +147,8 @@ class Run:
 
     def play(self, play: Callable[[], Json]) -> Json:
         """Without dropout, and without using up training's random numbers."""
+        if not self.can_play:
+            return {"score": None, "success_rate": None, "return_mean": None, "returns": []}
         modes = {module: module.training for module in self.agent.modules()}
         self.agent.eval()
         with keeping_random_state():
@@ -179,3 +184,5 @@ class Run:
             self.checkpoints.state.load(self.folder, to_train=True)
             self.records.replace_score(self.play(play))
         say(f"final: {describe(read_json(self.folder / 'result.json'))}")
+        if not self.can_play and "reserve" in self.records.config["dataset"]:
+            say(f"next: python tools/estimate.py {shlex.quote(str(self.folder))}")

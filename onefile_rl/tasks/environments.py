@@ -19,6 +19,7 @@ from .goals import FlatGoal, GoalTask
 from .wrappers import Flat, Rules, StepsAtGoal, extra
 
 GoalKind = Literal["dict", "observation"] | None
+NO_SIMULATOR = "none"  # as --env
 
 
 def make(name: str, dataset: str | None = None, **options: Any) -> gym.Env:
@@ -43,6 +44,9 @@ def make_env(
     Observations are flat. With `goals="dict"` they are Gymnasium's dictionary of an observation
     and two goals. With `goals="observation"`, `reset` may give one to reach as info["goal"].
     """
+    if name == NO_SIMULATOR:
+        remedy = "Train an offline method, and judge its run with tools/estimate.py"
+        raise UserError(f"with --env {name} there is no simulator to play in. {remedy}")
     check_goals(name, goals)
     with keeping_random_state(), blame(f"cannot make --env {name}"):  # it may seed the generators
         env = make(name, dataset, **options) if catalog.maker(name) else make_own(name, **options)

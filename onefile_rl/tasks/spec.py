@@ -35,6 +35,7 @@ class Spaces(TypedDict):
     simulators: dict[str, str]  # the version of each library that can change what the task does
     benchmark_code: str  # a hash of our code that makes it
     # The rest comes from a dataset
+    names: NotRequired[Json]  # of the observations, actions and reward, if a table gave them
     units: NotRequired[Json]  # each column's mean and std, if the agent sees it standardised
     limits: NotRequired[Json]  # the low and high to which each column is then held
     goal_columns: NotRequired[list[int]]  # where `achieved_goal` starts and stops in an observation

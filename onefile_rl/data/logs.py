@@ -1,0 +1,51 @@
+"""Logs with no simulator: the task that they imply, and the episodes kept back to judge by."""
+
+import math
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from ..files import Json
+from ..readers.arrays import opened, stored_array
+
+RESERVE = 0.3  # the share of episodes that is kept back by default
+FEWEST = 10  # episodes. Any fewer are too few to share out whole,
+STRETCHES = 50  # and are cut into about this many stretches, which stand in for episodes
+
+
+class Logged(gym.Env):
+    """The spaces of the task that made a file, and its columns' names. It cannot be played."""
+
+    def __init__(self, path: Path) -> None:
+        with opened(path) as file:
+            obs, action = (stored_array(file, key).shape[1:] for key in ("observations", "actions"))
+            size = math.prod(action)
+            low = np.broadcast_to(file.get("metadata/action_low", -np.inf), size)
+            high = np.broadcast_to(file.get("metadata/action_high", np.inf), size)
+            self.names: Json = {}
+            if "metadata/action_names" in file:
+                self.names["observations"] = file["metadata/observation_names"].asstr()[:].tolist()
+                self.names["actions"] = file["metadata/action_names"].asstr()[:].tolist()
+            if "metadata/reward_name" in file:
+                self.names["reward"] = file["metadata/reward_name"].asstr()[()]
+        self.task_space = gym.spaces.Box(-np.inf, np.inf, (math.prod(obs),))
+        self.action_space = gym.spaces.Box(low.astype(np.float32), high.astype(np.float32))
+
+
+def stretches(
+    lengths: np.ndarray, returns: np.ndarray, reward: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The lengths and returns of the episodes, or of stretches of them if they are few."""
+    if len(lengths) >= FEWEST:
+        return lengths, returns
+    counts = np.maximum(1, lengths // max(lengths.sum() // STRETCHES, 10))
+    pairs = zip(lengths, counts, strict=True)
+    lengths = np.concatenate([np.diff(np.linspace(0, n, k + 1, dtype=int)) for n, k in pairs])
+    return lengths, np.add.reduceat(reward, lengths.cumsum() - lengths, dtype=float)
+
+
+def reserved(episodes: int, share: float) -> np.ndarray:
+    """True for the episodes that are kept back. Every run on a file keeps back the same ones."""
+    count = min(math.ceil(share * episodes), episodes - 1)
+    return np.random.default_rng(0).permutation(episodes) < count

@@ -1,0 +1,54 @@
+"""A copy of whoever made the logs, noise and all. Its true return is known, so it tests the models."""
+
+import torch
+from torch import Tensor, nn
+
+from .episodes import Episodes
+
+PARTS = 4  # Gaussians in a mixture, since operators differ and actions pile up at their bounds
+WIDTH = 128
+BATCH_SIZE = 256
+
+
+class Clone(nn.Module):
+    def __init__(self, logs: Episodes) -> None:
+        super().__init__()
+        self.logs = logs
+        self.size = logs.action.shape[1]
+        self.net = nn.Sequential(
+            nn.Linear(logs.obs.shape[1], WIDTH),
+            nn.SiLU(),
+            nn.Linear(WIDTH, WIDTH),
+            nn.SiLU(),
+            nn.Linear(WIDTH, PARTS * (1 + 2 * self.size)),
+        )
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each part's log probability, mean and standard deviation."""
+        parts = self.net(obs).view(len(obs), PARTS, -1)
+        logit, mean, log_std = parts.split([1, self.size, self.size], -1)
+        return logit[..., 0].log_softmax(1), mean, log_std.clamp(max=1).exp() + 0.01
+
+    def fit(self, updates: int) -> None:
+        logs = self.logs
+        optimizer = torch.optim.AdamW(self.parameters(), 3e-3, weight_decay=0.05, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
+        for rows in torch.randint(len(logs.obs), (updates, BATCH_SIZE)):
+            log_prob, mean, std = self(logs.obs[rows])
+            log_density = -((logs.action[rows, None] - mean) / std).square() / 2 - std.log()
+            optimizer.zero_grad()
+            (-(log_prob + log_density.sum(-1)).logsumexp(1).mean()).backward()
+            optimizer.step()
+            schedule.step()
+        self.requires_grad_(False)
+
+    def act(self, obs: Tensor) -> Tensor:
+        log_prob, mean, std = self(obs)
+        chosen = torch.arange(len(obs)), torch.multinomial(log_prob.exp(), 1)[:, 0]
+        return torch.normal(mean[chosen], std[chosen]).clamp(-1, 1)
+
+    def reset(self) -> None:
+        """It has no memory."""
+
+    def receive(self, reward: Tensor) -> None:
+        """Nor does it hear rewards."""
