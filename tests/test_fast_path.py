@@ -26,7 +26,7 @@ from helpers import (
     train,
 )
 from onefile_rl import runs, speed
-from onefile_rl.speed import compiler, graphs
+from onefile_rl.speed import compiler, graphs, products
 from onefile_rl.speed.optimizers import adam_step
 
 TASK = "toy_tasks:Steer-v0"
@@ -165,11 +165,6 @@ def test_private_names_that_have_moved_cost_only_speed(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "cannot be compiled" in output and "capture failed" in output
 
-    monkeypatch.delattr(torch, "_fused_adam_")
-    weight = torch.ones(1, requires_grad=True)
-    speed.FlatAdam([weight], 0.1).descend(weight.sum())
-    assert weight.item() == pytest.approx(0.9)
-
 
 def test_each_kind_of_processor_has_its_own_cache(monkeypatch, tmp_path):
     def cache(instructions):
@@ -200,6 +195,43 @@ def test_an_update_that_has_left_the_fast_path_stays_off_it_when_resumed(monkeyp
         train(path, env=TASK, compile=True, stop_after=stop_after)
     output = capsys.readouterr().out
     assert output.count("compiling") == 1 and output.count("beta` changes in Python") == 2
+
+
+@pytest.mark.parametrize("shape", [(256, 256, 256), (256, 23, 256), (1, 256, 6), (3, 200, 130, 64)])
+def test_the_chosen_library_keeps_all_of_float32_and_is_used_only_in_an_update(shape):
+    torch.manual_seed(0)
+    *batch, rows, depth, columns = shape
+    a, b = torch.randn(*batch, depth, rows).mT, torch.randn(*batch, depth, columns)
+    before = a @ b
+    update = speed.accelerate(lambda: {"x": a @ b}, nn.Linear(128, 128), script().Args(), 0)
+    torch.testing.assert_close(update()["x"], (a.double() @ b.double()).float(), atol=1e-4, rtol=0)
+    assert torch.equal(a @ b, before)
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [
+        "AVX512 GenuineIntel avx512_bf16",
+        "AVX2 AuthenticAMD avx512_bf16",
+        "AVX512 AuthenticAMD avx512_bf16 amx_bf16",
+        "aarch64 SVE256 bf16",
+    ],
+)
+def test_other_processors_keep_pytorchs_products(facts, monkeypatch):
+    monkeypatch.setattr(products, "processor", lambda: facts)
+    assert not products.onednn_leads.__wrapped__()
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 3, 4), (2, 1, 4), (2, 3, 1), (2, 3, 4)])
+def test_the_compilers_rewrites_compute_what_they_replace(rows, depth, columns):
+    torch.manual_seed(0)
+    a, b, bias = torch.randn(5, rows, depth), torch.randn(5, depth, columns), torch.randn(columns)
+    inputs = {"mm": (a[0], b[0]), "bmm": (a, b), "addmm": (bias, a[0], b[0])}
+    inputs |= {"baddbmm": (bias, a, b), "tanh": (torch.tensor([-1e9, -3, 0, 1e-9, 0.5, 1e9]),)}
+    for operator, rewrite in compiler.REWRITES.items():
+        given = inputs[operator.overloadpacket.__name__]
+        if (found := rewrite(*given)) is not NotImplemented:
+            torch.testing.assert_close(found, operator(*given), atol=1e-6, rtol=0)
 
 
 def test_a_long_run_is_compiled_unless_the_flag_says_otherwise():

@@ -66,14 +66,10 @@ def parts_of(value: Any, names: set[str]) -> list[tuple[Any, Any, Any]]:
         own = {} if package_of(value) in LIBRARIES else vars(value)
         return [(name, own, name) for name in own if name in names]
     parts = slots_in(value)
-    if not (isinstance(value, (*CONTAINERS, torch.optim.Optimizer)) or is_torch(value)):
+    is_torch = package_of(type(value)) == "torch"  # its code is not searched, and may read anything
+    if not (isinstance(value, (*CONTAINERS, torch.optim.Optimizer)) or is_torch):
         parts = [part for part in parts if part[0] in names]
     return parts + [("", [kind], 0) for kind in type(value).__mro__]
-
-
-def is_torch(value: Any) -> bool:
-    """PyTorch's code is not searched, so it may read any of its own objects' attributes."""
-    return package_of(type(value)) == "torch"
 
 
 def search(value: Any, path: str, names: set[str], seen: set[int]) -> Iterator[Slot]:

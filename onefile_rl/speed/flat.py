@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .optimizers import LastLinear, adam_change
+from .optimizers import LastLinear, adam_change, first_state, in_float32
 
 
 class FlatAdam(torch.optim.Adam):
@@ -19,15 +19,11 @@ class FlatAdam(torch.optim.Adam):
         self.flat = nn.utils.parameters_to_vector(self.weights).detach()
         nn.utils.vector_to_parameters(self.flat, self.weights)
         super().__init__([self.flat], lr, eps=eps, fused=True, capturable=self.flat.is_cuda)
-        self.state[self.flat] = {  # the compiler cannot add these
-            "step": torch.zeros((), device=self.flat.device),
-            "exp_avg": torch.zeros_like(self.flat),
-            "exp_avg_sq": torch.zeros_like(self.flat),
-        }
+        self.state[self.flat] = first_state(self.flat)
 
     def descend(self, loss: Tensor, max_grad_norm: float = math.inf) -> Tensor:
         """One step down the gradient, whose norm is clipped. Returns the norm before that."""
-        with torch.autocast(loss.device.type, enabled=False):
+        with in_float32(loss):
             grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         grad = torch.cat([each.flatten() for each in grads])
         norm = grad.norm()
@@ -45,17 +41,11 @@ class FlatAdam(torch.optim.Adam):
 
     @torch.no_grad()
     def follow(self, grad: Tensor) -> None:
-        group = self.param_groups[0]
-        state = self.state[self.flat]
-        # PyTorch's private kernel, without its slower bookkeeping
-        if not torch.compiler.is_compiling() and hasattr(torch, "_fused_adam_"):
-            beta1, beta2 = group["betas"]
-            step = state["step"].add_(1)
-            keys = ("lr", "eps", "weight_decay", "amsgrad", "maximize")
-            options = {key: group[key] for key in keys}
-            tensors = [self.flat], [grad], [state["exp_avg"]], [state["exp_avg_sq"]]
-            torch._fused_adam_(*tensors, [], [step], beta1=beta1, beta2=beta2, **options)
+        if not torch.compiler.is_compiling():
+            self.flat.grad = grad
+            torch.optim.Adam.step(self)
             return
+        group, state = self.param_groups[0], self.state[self.flat]
         assert not (group["weight_decay"] or group["maximize"])
         parts = adam_change(grad, state, group).split([weight.numel() for weight in self.weights])
         for weight, part in zip(self.weights, parts, strict=True):

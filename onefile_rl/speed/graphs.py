@@ -10,6 +10,7 @@ from torch import Tensor
 from ..generators import keeping_random_state, random_state, set_random_state
 
 Metrics = dict[str, Tensor]
+Step = Callable[..., Metrics]
 Graph = Callable[[], Metrics]
 
 
@@ -64,12 +65,10 @@ class Trial:
                 self.put(self.before)
                 set_random_state(self.random_state)
                 graph()
-            return graph if all(map(agree, self.tensors, real, self.before)) else None
+            for replayed, after, before in zip(self.tensors, real, self.before, strict=True):
+                error = (after.double() - replayed.double()).norm()  # a GPU adds in any order
+                if error > 1e-2 * (after.double() - before.double()).norm():
+                    return None
+            return graph
         finally:
             self.put(real)
-
-
-def agree(replayed: Tensor, real: Tensor, before: Tensor) -> bool:
-    """A GPU may add in another order, so rounding is allowed for."""
-    error = (real.double() - replayed.double()).norm()
-    return not error > 1e-2 * (real.double() - before.double()).norm()

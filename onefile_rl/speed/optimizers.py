@@ -1,11 +1,19 @@
 """Gradient steps in a form that the compiler and a CUDA graph can take whole."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def in_float32(x: Tensor) -> contextlib.AbstractContextManager:
+    """Suspends any autocast. Merely to enter one takes time, and keeps a trace out of the cache."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.autocast(x.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 class LastLinear(nn.Linear):
@@ -18,17 +26,18 @@ class LastLinear(nn.Linear):
             return super().forward(x.float())
 
 
+def first_state(weight: Tensor) -> dict[str, Tensor]:
+    """PyTorch would add this in Adam's first step, which the compiler cannot do."""
+    moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+    return {"step": torch.zeros((), device=weight.device), **moments}
+
+
 def adam(parameters: Iterable[Tensor], lr: float | Tensor, **options: Any) -> torch.optim.Adam:
     """PyTorch's Adam. On the fast path, a rate that changes must be a tensor."""
     weights = list(parameters)
     optimizer = torch.optim.Adam(weights, lr, fused=True, capturable=weights[0].is_cuda, **options)
     if not options.get("amsgrad"):
-        for weight in weights:  # PyTorch would add these in the first step, which is compiled
-            optimizer.state[weight] = {
-                "step": torch.zeros((), device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
+        optimizer.state.update({weight: first_state(weight) for weight in weights})
     return optimizer
 
 
@@ -38,9 +47,9 @@ def descend(
     """One gradient step on the optimiser's own weights. Returns the gradient's norm, unclipped."""
     groups = optimizer.param_groups
     weights = [(p, group) for group in groups for p in group["params"] if p.requires_grad]
-    with torch.autocast(loss.device.type, enabled=False):
+    with in_float32(loss):
         grads = torch.autograd.grad(loss, [p for p, _ in weights], allow_unused=True)
-    norm = torch.stack([grad.norm() for grad in grads if grad is not None]).norm()
+    norm = torch.stack([torch.linalg.vector_norm(x) for x in grads if x is not None]).norm()
     compiling = torch.compiler.is_compiling() and type(optimizer) is torch.optim.Adam
     for (weight, group), grad in zip(weights, grads, strict=True):
         if grad is not None and max_grad_norm < math.inf:

@@ -1,5 +1,6 @@
 """Running an update as fast as is safe: compiled, as a CUDA graph, both or neither."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -7,7 +8,7 @@ import pickle
 import platform
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Protocol
 
 import numpy as np
@@ -16,10 +17,11 @@ from torch import Tensor, nn
 
 from ..messages import first_line, say
 from .captured_state import CapturedState
-from .compiler import Uncompilable, compile_whole
-from .graphs import Graph, Metrics, Trial
+from .compiler import compile_whole
+from .graphs import Graph, Metrics, Step, Trial
+from .products import onednn_products, suits_onednn
 
-COMPILE_FROM = 30_000  # updates, which repay the minute that compiling takes
+COMPILE_FROM = 30_000  # updates, which repay the time that compiling takes
 WARM_UP = 3  # real updates before one is recorded
 LARGE = 2**26  # bytes of a tensor that is taken for data, and not copied, unless it has changed
 
@@ -32,12 +34,10 @@ class Settings(Protocol):
     def precision(self) -> str: ...
 
 
-def accelerate(
-    step: Callable[..., Metrics], agent: nn.Module, args: Settings, updates: int
-) -> "Update":
+def accelerate(step: Step, agent: nn.Module, args: Settings, updates: int) -> "Update":
     """`step`, as fast as the flags allow. The run is to call it about `updates` times."""
     compiled = updates >= COMPILE_FROM if args.compile is None else args.compile
-    return Update(step, agent, args.cuda_graph, compiled, args.precision == "bfloat16")
+    return Update(step, agent, args, compiled)
 
 
 class Obstacles(dict[str, str]):
@@ -47,22 +47,19 @@ class Obstacles(dict[str, str]):
     ran_compiled = False  # the latest update in this process; a checkpoint does not keep it
 
 
-def obstacles_of(agent: nn.Module) -> Obstacles:
-    return vars(agent).setdefault("_obstacles", Obstacles())
-
-
 def ran_compiled(agent: nn.Module) -> bool:
     """Whether the agent's latest update really ran compiled, whatever the flags asked for."""
-    return "_obstacles" in vars(agent) and obstacles_of(agent).ran_compiled
+    return vars(agent).get("_obstacles", Obstacles).ran_compiled
 
 
-def keep_freed_memory() -> None:
+def tune_allocator() -> None:
     """The C library hands large blocks back to the system when they are freed, and the next update
-    then takes a page fault for every 4 kB of its activations."""
+    then takes a page fault for every 4 kB of its activations. It also keeps small ones in lists
+    that it must tidy before each large one, and oneDNN frees hundreds in each product."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        ctypes.CDLL(None).mallopt(1, 0)  # M_MXFAST
 
 
 def host_generators() -> bytes:
@@ -78,29 +75,28 @@ class Update:
     """Calls `step`, compiled whole if asked. On a GPU, after a few real calls, it replays a CUDA
     graph of it. Each distinct argument, such as whether the actor steps, gets its own graph."""
 
-    def __init__(
-        self,
-        step: Callable[..., Metrics],
-        agent: nn.Module,
-        graphed: bool,
-        compiled: bool,
-        bfloat16: bool,
-    ) -> None:
-        keep_freed_memory()
+    def __init__(self, step: Step, agent: nn.Module, args: Settings, compiled: bool) -> None:
+        tune_allocator()
         self.step = step
         self.device = device = next(agent.parameters()).device.type
-        self.graphed = graphed and (device == "cuda" or "ONEFILE_RL_CPU_GRAPH" in os.environ)
+        can_graph = device == "cuda" or "ONEFILE_RL_CPU_GRAPH" in os.environ
+        self.graphed = args.cuda_graph and can_graph
+        bfloat16 = args.precision == "bfloat16"
 
         def eager(*variant: Hashable) -> Metrics:
             # Without autocast's cache, which would go on serving weights from before a step
-            with torch.autocast(device, torch.bfloat16, bfloat16, cache_enabled=False):
+            lower = bfloat16 and torch.autocast(device, torch.bfloat16, cache_enabled=False)
+            with lower or contextlib.nullcontext():
                 metrics = step(*variant)
             return {key: x.detach() if isinstance(x, Tensor) else x for key, x in metrics.items()}
 
         self.eager = eager
-        self.compiled: Callable[..., Metrics] | None = None
+        self.products = onednn_products if suits_onednn(agent) else contextlib.nullcontext
+        self.compiled: Step | None = None
         try:
-            self.compiled = compile_whole(eager, device) if compiled else None
+            if compiled:
+                self.refusal = torch._dynamo.exc.TorchDynamoException  # before any of it has run
+                self.compiled = compile_whole(eager, device)
         except Exception as error:
             self.stop_compiling(error)
         self.calls: Counter[tuple] = Counter()
@@ -108,19 +104,20 @@ class Update:
         self.captured: CapturedState | None = None
         self.versions: dict[int, float] = {}
         self.obstacle: str | None = None  # what keeps the update from being graphed, at least
-        self.known_obstacles = obstacles_of(agent)
+        self.known_obstacles = vars(agent).setdefault("_obstacles", Obstacles())
         self.name = getattr(step, "__qualname__", "")
 
     def __call__(self, *variant: Hashable) -> Metrics:
         if self.compiled or not self.obstacle:
             self.look_for_obstacle()
         self.calls[variant] += 1
-        if variant in self.graphs:
-            metrics = self.graphs[variant]()
-        elif self.calls[variant] <= WARM_UP:
-            metrics = self.warm_up(variant)
-        else:
-            metrics = self.record(variant) if self.graphed else self.run(variant)
+        with self.products():
+            if variant in self.graphs:
+                metrics = self.graphs[variant]()
+            elif self.calls[variant] <= WARM_UP:
+                metrics = self.warm_up(variant)
+            else:
+                metrics = self.record(variant) if self.graphed else self.run(variant)
         self.known_obstacles.ran_compiled = self.compiled is not None
         return metrics
 
@@ -135,7 +132,7 @@ class Update:
         self.versions = {id(x): version(x) for x in self.captured.tensors()} | self.versions
         before = host_generators()
         if self.compiled and self.calls.total() == 1:
-            say("compiling the update, which takes about a minute the first time")
+            say("compiling the update, which takes up to a minute the first time")
         metrics = self.run(variant)
         if self.graphed and host_generators() != before:
             self.stop_graphing("the update draws from NumPy's or Python's generator")
@@ -150,11 +147,7 @@ class Update:
         changing = [
             x for x in tensors if x.nbytes < LARGE or version(x) != self.versions.get(id(x))
         ]
-        try:
-            trial = Trial(changing)
-        except torch.OutOfMemoryError:
-            self.stop_graphing("there is too little memory to check a graph")
-            return self.run(variant)
+        trial = Trial(changing)
         metrics = self.run(variant)
         try:
             if graph := trial.record(lambda: self.run(variant), self.device):
@@ -169,7 +162,7 @@ class Update:
         if self.compiled:
             try:
                 return self.compiled(*variant)
-            except Uncompilable as error:
+            except self.refusal as error:
                 self.stop_compiling(error)
         return self.eager(*variant)
 
@@ -183,12 +176,10 @@ class Update:
         self.obstacle = obstacle
         self.graphed = False
         self.graphs.clear()
-        how = "compiled" if self.compiled else "eagerly"
-        say(f"note: {obstacle}, so updates run {how}, without the speed of a graph")
+        how = "compiled, but with no" if self.compiled else "eagerly, with no --compile and no"
+        say(f"note: {obstacle}, so updates run {how} graph")
 
     def slow_down(self, obstacle: str) -> None:
-        self.obstacle = self.known_obstacles[self.name] = obstacle
+        self.known_obstacles[self.name] = obstacle
         self.compiled = None
-        self.graphed = False
-        self.graphs.clear()
-        say(f"note: {obstacle}, so updates run eagerly, without the speed of --compile or graphs")
+        self.stop_graphing(obstacle)
