@@ -183,8 +183,7 @@ class TanhGaussian(NamedTuple):
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Actions as (row, sample, dimension), and their log-densities."""
-        mean = self.mean[:, None]
-        log_std = self.log_std[:, None]
+        mean, log_std = self.mean[:, None], self.log_std[:, None]
         noise = torch.randn_like(mean.expand(-1, count, -1))
         raw = mean + log_std.exp() * noise  # u
         log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
@@ -244,10 +243,13 @@ class TwinCritic(nn.Module):
 
     def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
         """Q as (critic, row, sample), for actions that are (row, sample, dimension)."""
-        rows, count, _ = actions.shape
-        inputs = torch.cat([obs[:, None].expand(-1, count, -1), actions], -1)
-        inputs = inputs.flatten(0, 1)  # with three axes, an in-place ReLU's gradient makes a copy
-        return torch.stack([self.q1(inputs), self.q2(inputs)]).view(2, rows, count)
+        scores = []
+        for first, activation, *rest in (self.q1, self.q2):
+            weight, bias = first.parameters()
+            state = F.linear(obs, weight[:, : obs.shape[1]], bias)  # once for all of its actions
+            hidden = activation(state[:, None] + F.linear(actions, weight[:, obs.shape[1] :]))
+            scores.append(nn.Sequential(*rest)(hidden.flatten(0, 1)))  # as 3 axes would cost copies
+        return torch.stack(scores).view(2, *actions.shape[:2])
 
     def min(self, obs: Tensor, actions: Tensor) -> Tensor:
         return self(obs, actions).amin(0)
@@ -306,8 +308,7 @@ class Agent(nn.Module):
             target = batch.reward + args.discount * (1 - batch.terminal) * next_q
             proposals, log_density = self.propose(policy, next_policy)
         scores = self.critic(obs, torch.cat([batch.action[:, None], proposals], 1))
-        q = scores[..., 0]
-        q_proposed = scores[..., 1:]
+        q, q_proposed = scores[..., 0], scores[..., 1:]
         td_loss = (q - target).square().mean(-1).sum()
 
         # The conservative term: how far a soft maximum of Q over all actions is above the data's Q
