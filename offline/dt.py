@@ -137,6 +137,15 @@ class Buffer:
         return Batch(*[part * (inside if part.ndim == 2 else inside[..., None]) for part in window])
 
 
+class Dropout(nn.Dropout):
+    """PyTorch's, but from uniform numbers, which a CPU draws twice as fast as Bernoulli ones."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or not (self.training and 0 < self.p < 1):
+            return super().forward(x)
+        return x * torch.rand_like(x, dtype=torch.float32).ge_(self.p).div_(1 - self.p)
+
+
 class Block(nn.Module):
     """Attention and then an MLP, each on a residual branch that starts with a LayerNorm."""
 
@@ -150,7 +159,7 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.up = nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
-        self.dropout = nn.Dropout(args.dropout)
+        self.dropout = Dropout(args.dropout)
 
     def forward(self, tokens: Tensor, visible: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
@@ -176,7 +185,7 @@ class DecisionTransformer(nn.Module):
         self.embed_obs = nn.Linear(transitions.obs.shape[1], width)
         self.embed_action = nn.Linear(action_dim, width)
         self.norm_in = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(args.dropout)
+        self.dropout = Dropout(args.dropout)
         self.blocks = nn.ModuleList(Block(args) for _ in range(args.num_layers))
         self.norm_out = nn.LayerNorm(width)
         self.head = speed.LastLinear(width, action_dim)
@@ -372,7 +381,7 @@ def train(args: Args) -> None:
     def score(episodes: int) -> runs.Figures:  # of a copy in evaluation mode
         return evaluate(tasks.Policy(runs.cpu_copy(agent), dataset.spaces), args, episodes)
 
-    update = speed.accelerate(sample_and_update, agent, args, updates=0)  # compiled, it is slower
+    update = speed.accelerate(sample_and_update, agent, args, updates=0)  # compiling gains little
     with runs.Run(args, agent, dataset.spaces, dataset.source, buffer=buffer) as run:
         while run.step < args.steps:  # a resumed run starts where it stopped
             if run.evaluation_due():

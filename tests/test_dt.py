@@ -111,6 +111,12 @@ def test_observations_are_normalised_and_returns_scaled():
     np.testing.assert_allclose(seen[1], expected, atol=1e-6)
 
 
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    dropped = script(DT).Dropout(0.2)(torch.ones(10_000))
+    assert dropped.unique().tolist() == [0, 1.25] and abs(dropped.mean() - 1) < 0.02
+
+
 def test_dropout_is_in_corls_places_and_in_training_alone(monkeypatch):
     agent, _ = small()
     rates = []
