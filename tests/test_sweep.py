@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -109,6 +110,28 @@ def test_runs_are_spread_over_the_gpus_and_ctrl_c_leaves_no_orphans(cards):
 )
 def test_workers_get_their_gpus(gpus, workers, per_gpu, expected):
     assert local.slots(workers, per_gpu, list(gpus), False) == (list(expected), len(expected))
+
+
+@pytest.mark.parametrize(
+    ("threads", "limits", "expected"),
+    [
+        (1, {}, 64),
+        (4, {}, 16),
+        (1, {"cpu.max": "max 100000", "memory.max": "21000000000"}, 10),
+        (1, {"cpu.max": "600000 100000", "memory.max": "max"}, 6),
+        (1, {"memory.max": "1000"}, 1),
+    ],
+)
+def test_a_large_machine_is_filled_as_cores_and_memory_allow(
+    threads, limits, expected, monkeypatch
+):
+    for name, text in limits.items():
+        Path(name).write_text(text)
+    monkeypatch.setattr(local, "CONTROL_GROUPS", Path.cwd())
+    monkeypatch.setattr(local.os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(local.psutil, "virtual_memory", lambda: SimpleNamespace(available=500e9))
+    monkeypatch.setattr(local, "memory_of_a_run", lambda: 2e9)
+    assert local.slots(None, None, [], True, threads).most == expected
 
 
 def test_runs_for_the_cpu_go_beside_those_on_the_gpu(cards, monkeypatch):

@@ -130,8 +130,11 @@ class Sweep:
 
         on_cpu = [self.device(entry) == "cpu" for entry in left]
         gpus = [] if all(on_cpu) else self.gpus
-        slots = local.slots(options.workers, options.per_gpu, gpus, any(on_cpu))
-        threads = options.threads or (1 if options.slurm else local.share_of_cores(slots.most))
+        asked = [int(value_of(e.flags_for_seed(), "threads") or options.threads or 1) for e in left]
+        slots = local.slots(options.workers, options.per_gpu, gpus, any(on_cpu), max([1, *asked]))
+        # Threads change the rounding, so they do not depend on what is left or on the free memory
+        sharing = min(options.workers or len(states), len(states)) or 1
+        threads = options.threads or (1 if options.slurm else local.share_of_cores(sharing))
         at_once = max(1, min(slots.most, len(left)))
         eval_workers = threads if options.slurm else local.share_of_cores(at_once)
         return [self.as_job(entry, threads, eval_workers) for entry in left], slots
@@ -181,8 +184,8 @@ class Sweep:
             line = manifest.describe(self.out, name, marks[name], states[-1])
             print(f"[{len(states)}/{len(jobs)}] {line}", flush=True)
 
-        if jobs:
-            print(f"running {len(jobs)}, {slots.most} at a time; see: {ask}", flush=True)
+        if at_once := min(slots.most, len(jobs)):
+            print(f"running {len(jobs)}, {at_once} at a time; see: {ask}", flush=True)
         if local.run(jobs, slots, on_end):
             raise KeyboardInterrupt
         from onefile_rl.tools import report  # `status` should not wait for SciPy and Matplotlib

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -12,12 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from onefile_rl.messages import UserError
 
 from .._scripts import forked
 from . import job
 
-CPU_WORKERS = 4  # by default, since each holds a copy of its dataset
+GROWTH = 1e9  # bytes that a run may need beyond its trial's, for the compiler and evaluation
+CONTROL_GROUPS = Path("/sys/fs/cgroup")
 MOST_THREADS = 8  # by default, since matrices of these sizes give more threads little to do
 
 
@@ -59,24 +63,48 @@ class Slots(NamedTuple):
     most: int  # runs at a time
 
 
-def slots(workers: int | None, per_gpu: int | None, gpus: list[str], cpu_runs: bool) -> Slots:
+def slots(
+    workers: int | None, per_gpu: int | None, gpus: list[str], cpu_runs: bool, threads: int = 1
+) -> Slots:
     """`gpus` is empty if no run takes one. Runs on the CPU do not wait for a GPU."""
     places: list[str | None] = []
     if gpus:
         count = len(gpus) * per_gpu if per_gpu else workers or len(gpus)
         places += [gpus[k % len(gpus)] for k in range(count)]
     if cpu_runs or not gpus:
-        spare_cores = max(1, cores() - len(places))
-        places += [None] * (workers or min(spare_cores, CPU_WORKERS))
+        room = min(cores() // threads, int(free_memory() / memory_of_a_run())) - len(places)
+        places += [None] * (workers or max(1, room))
     return Slots(places, min(workers or len(places), len(places)))
 
 
+def group_limits(name: str) -> list[list[int]]:
+    """The limits of this name that Docker or Slurm has set, on our control group or above it."""
+    limits = []
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        for file in (CONTROL_GROUPS / group / name for group in (own, *own.parents)):
+            if file.exists() and not (text := file.read_text()).startswith("max"):
+                limits.append([int(word) for word in text.split()])
+    return limits
+
+
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ours = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([ours, *(max(1, quota // period) for quota, period in group_limits("cpu.max"))])
+
+
+def free_memory() -> int:
+    return min([psutil.virtual_memory().available, *(x for (x,) in group_limits("memory.max"))])
+
+
+def memory_of_a_run() -> float:
+    """Judged by the largest of the trials, which were this process's children and read the data."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit + GROWTH
 
 
 def share_of_cores(runs: int) -> int:
-    """Half of the cores are shared out, which leaves room for a second sweep."""
+    """Few runs share out half of the cores, which leaves room for a second sweep."""
     return max(1, min(cores() // (2 * runs), MOST_THREADS))
 
 

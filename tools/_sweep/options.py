@@ -47,10 +47,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--resume", action="store_true", help="carry on an older version's unfinished runs")
     add("--dry-run", action="store_true", help="print the commands; fetch, write and run nothing")
     add("--no-check", action="store_true", help="do not run tools/check.py on your own scripts")
-    add("--threads", type=whole, help="for each run; default: half the cores, shared out")
+    add("--threads", type=whole, help="for each run; default: 1, or more if cores are spare")
     add("--max-requeues", type=natural, default=10, help="restarts of a stopped run; default: 10")
     add = parser.add_argument_group("on this machine").add_argument
-    add("--workers", type=whole, help="runs at a time; default: one a GPU, and up to 4 on the CPU")
+    add("--workers", type=whole, help="runs at a time; default: one a GPU, or all that fit")
     add("--per-gpu", type=whole, help="runs at a time on each GPU")
     add("--baseline", metavar="SCRIPT", help="what the report compares the others with")
     add = parser.add_argument_group("through Slurm").add_argument
