@@ -9,6 +9,8 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+PEERS = Path("~/.cache/onefile-rl/peers")
+RELEASES = {"0.2.0": "f552c02"}
 REQUIREMENTS = {
     "d3rlpy": ["d3rlpy==2.8.1"],
     "stable-baselines3": ["stable-baselines3==2.9.2"],
@@ -51,8 +53,8 @@ def peer_python(peer: str, home: Path) -> Path:
 
 
 def checkout(commit: str, folder: Path) -> Path:
-    """The files of a commit in this clone's history."""
-    archive = output("git", "-C", ROOT, "archive", "--format=zip", commit)
+    """The files of a release or a commit in this clone's history."""
+    archive = output("git", "-C", ROOT, "archive", "--format=zip", RELEASES.get(commit, commit))
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
         files.extractall(folder)
     return folder

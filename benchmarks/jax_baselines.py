@@ -82,18 +82,19 @@ def fit_critics(critic: Learner, batch: Batch, y: Any) -> Learner:
     return descend(critic, jax.grad(loss)(critic.weights))
 
 
-def new_critics(key: Any) -> State:
-    critics = [new_mlp(each, OBS + ACTION, 1) for each in jax.random.split(key)]
+def new_critics(key: Any, inputs: int) -> State:
+    critics = [new_mlp(each, inputs, 1) for each in jax.random.split(key)]
     return {"critic": learner(critics), "critic_target": jax.tree.map(jnp.copy, critics)}
 
 
-def new_iql(key: Any) -> State:
+def new_iql(key: Any, data: Batch) -> State:
+    obs_dim, action_dim = data.obs.shape[1], data.action.shape[1]
     keys = jax.random.split(key, 3)
-    actor = {"mean": new_mlp(keys[0], OBS, ACTION), "log_std": jnp.zeros(ACTION)}
+    actor = {"mean": new_mlp(keys[0], obs_dim, action_dim), "log_std": jnp.zeros(action_dim)}
     return {
         "actor": learner(actor, COSINE_ADAM),
-        "value": learner(new_mlp(keys[1], OBS, 1)),
-        **new_critics(keys[2]),
+        "value": learner(new_mlp(keys[1], obs_dim, 1)),
+        **new_critics(keys[2], obs_dim + action_dim),
     }
 
 
@@ -123,13 +124,14 @@ def update_iql(state: State, batch: Batch, key: Any, count: int) -> State:
     }
 
 
-def new_td3_bc(key: Any) -> State:
+def new_td3_bc(key: Any, data: Batch) -> State:
+    obs_dim, action_dim = data.obs.shape[1], data.action.shape[1]
     keys = jax.random.split(key)
-    actor = new_mlp(keys[0], OBS, ACTION)
+    actor = new_mlp(keys[0], obs_dim, action_dim)
     return {
         "actor": learner(actor),
         "actor_target": jax.tree.map(jnp.copy, actor),
-        **new_critics(keys[1]),
+        **new_critics(keys[1], obs_dim + action_dim),
     }
 
 
@@ -163,7 +165,7 @@ def several_updates(
 ) -> tuple[State, Any]:
     for count in range(UPDATES_PER_CALL):
         key, rows_key, own_key = jax.random.split(key, 3)
-        rows = jax.random.randint(rows_key, (BATCH,), 0, ROWS)
+        rows = jax.random.randint(rows_key, (BATCH,), 0, len(data.obs))
         state = update(state, Batch(*(column[rows] for column in data)), own_key, count)
     return state, key
 
@@ -192,7 +194,7 @@ def main() -> None:
     new, update = methods[options.workload]
     key = jax.random.key(0)
     data = made_up_data(key)
-    state = jax.jit(new)(key)
+    state = jax.jit(new)(key, data)
 
     def work() -> int:
         nonlocal state, key

@@ -1,7 +1,7 @@
 """Time the scripts beside earlier commits and other libraries. Use an idle machine.
 
     python benchmarks/speed.py                            # every workload, on one core
-    python benchmarks/speed.py iql td3_bc --against jax 24db3d4
+    python benchmarks/speed.py iql td3_bc --against jax 0.2.0
     python benchmarks/speed.py iql --device cuda --against eager not-compiled
     python benchmarks/speed.py tc_iql --against eager --profile
 
@@ -10,8 +10,6 @@ benchmarks/README.md has the method.
 
 import argparse
 import contextlib
-import importlib.metadata
-import platform
 import re
 import signal
 import statistics
@@ -21,7 +19,8 @@ import time
 from pathlib import Path
 
 from contestant import Contestant, pinned
-from environments import REQUIREMENTS, ROOT, Unavailable, checkout, output, peer_python
+from environments import PEERS, REQUIREMENTS, ROOT, Unavailable, checkout, output, peer_python
+from figures import hardware
 from workloads import JAX, SBX, TEN_MILLION, WORKLOADS, made_up, script_flags
 
 HERE = ROOT / "benchmarks"
@@ -141,15 +140,11 @@ class Match:
         return len(contestants) == 1 + len(rivals)
 
 
-def hardware(options: argparse.Namespace) -> str:
-    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    model = re.search(r"model name\s*: (.*)", info)
-    vectors = [flag for flag in ("avx2", "avx512f", "amx_bf16") if flag in info.split()]
-    parts = [model[1] if model else platform.machine(), *vectors, f"threads: {options.threads}"]
+def machine(options: argparse.Namespace) -> str:
+    parts = [hardware(options.threads)]
     if options.device != "cpu":
         query = "import sys, torch; print(torch.cuda.get_device_name(sys.argv[1]))"
         parts.append(output(sys.executable, "-c", query, options.device).decode().strip())
-    parts.append(f"torch {importlib.metadata.version('torch')}")
     return f"{', '.join(parts)}; ours in {options.precision}"
 
 
@@ -166,8 +161,7 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=1.0, help="the least length of a turn")
     add("--profile", action="store_true", help="also show where an eager step's CPU time goes")
-    add("--halfcheetah", type=Path, help="an HDF5 file of that task, in place of random numbers")
-    add("--peers", type=Path, default="~/.cache/onefile-rl/peers", help="where peers install")
+    add("--peers", type=Path, default=PEERS, help="where peers install")
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
@@ -183,14 +177,11 @@ def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):  # a suspended contestant would be left behind
         signal.signal(ending, signal.default_int_handler)
     try:
-        print(hardware(options))
+        print(machine(options))
     except Unavailable as error:
         sys.exit(f"error: PyTorch cannot use --device {options.device}: {error}")
     with tempfile.TemporaryDirectory() as folder:
-        # Our speed depends on the data, through the share of a ReLU's outputs that are zero
         Path(folder, "pen.hdf5").symlink_to(ROOT / "samples/pen.hdf5")
-        if options.halfcheetah:
-            Path(folder, "cheetah.hdf5").symlink_to(options.halfcheetah.resolve())
         names = options.workloads or WORKLOADS
         complete = [Match(name, options, Path(folder)).play() for name in names]
     if not all(complete):

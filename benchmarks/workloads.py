@@ -18,36 +18,38 @@ class Workload(NamedTuple):
 
 
 D3RLPY, JAX, SB3, SBX = "d3rlpy", "jax", "stable-baselines3", "sbx-rl"
-FIRST, SECOND = "24db3d4", "31e3672"  # the releases
+RELEASE = "0.2.0"  # the one before this
 TEN_MILLION = "ten-million-rows"
 CHEETAH = ("halfcheetah", "cheetah")
 PPO = ("online/ppo_continuous.py", "HalfCheetah-v5", None, 4096)
 BATCH = "--batch-size"
 WORKLOADS = {
-    "iql": Workload("offline/iql.py", *CHEETAH, 160, (SECOND, JAX, D3RLPY)),
-    "td3_bc": Workload("offline/td3_bc.py", *CHEETAH, 160, (SECOND, JAX, D3RLPY)),
-    "tc_iql": Workload("offline/tc_iql_adroit.py", "pen", "pen", 40, (SECOND,)),
-    "astar": Workload("offline/astar_iql_adroit.py", "pen", "pen", 40, (SECOND,)),
-    "sgc": Workload("offline/sgc_td3_bc.py", *CHEETAH, 80, (SECOND,)),
-    "cql_continuous": Workload("offline/cql.py", *CHEETAH, 8, (SECOND, D3RLPY)),
-    "awac": Workload("offline/awac.py", *CHEETAH, 80, (SECOND, D3RLPY)),
-    "dt": Workload("offline/dt.py", *CHEETAH, 8, (SECOND, D3RLPY), (BATCH, "64")),
-    "edac_10": Workload("offline/edac.py", *CHEETAH, 8, (SECOND,), ("--num-critics", "10")),
-    "edac_100": Workload("offline/edac.py", *CHEETAH, 2, (SECOND,), ("--num-critics", "100")),
-    "ppo": Workload(*PPO, (SECOND, SB3, SBX)),
+    "iql": Workload("offline/iql.py", *CHEETAH, 160, (RELEASE, JAX, D3RLPY)),
+    "td3_bc": Workload("offline/td3_bc.py", *CHEETAH, 160, (RELEASE, JAX, D3RLPY)),
+    "tc_iql": Workload("offline/tc_iql_adroit.py", "pen", "pen", 40, (RELEASE,)),
+    "astar": Workload("offline/astar_iql_adroit.py", "pen", "pen", 40, (RELEASE,)),
+    "sgc": Workload("offline/sgc_td3_bc.py", *CHEETAH, 80, (RELEASE,)),
+    "cql_continuous": Workload("offline/cql.py", *CHEETAH, 8, (RELEASE, D3RLPY)),
+    "awac": Workload("offline/awac.py", *CHEETAH, 80, (RELEASE, D3RLPY)),
+    "dt": Workload("offline/dt.py", *CHEETAH, 8, (RELEASE, D3RLPY), (BATCH, "64")),
+    "fql": Workload("offline/fql.py", *CHEETAH, 4, (RELEASE,)),
+    "edac_10": Workload("offline/edac.py", *CHEETAH, 8, (RELEASE,), ("--num-critics", "10")),
+    "edac_100": Workload("offline/edac.py", *CHEETAH, 2, (RELEASE,), ("--num-critics", "100")),
+    "ppo": Workload(*PPO, (RELEASE, SB3, SBX)),
     "sac": Workload(
         "online/sac_continuous.py", "HalfCheetah-v5", None, 100, (SB3,), ("--warmup-steps", "100")
     ),
-    "her": Workload("goal_conditioned/her_ddpg.py", "FetchReach-v4", None, 200, (SECOND, SB3)),
+    "her": Workload("goal_conditioned/her_ddpg.py", "FetchReach-v4", None, 200, (RELEASE, SB3)),
     "cql": Workload(
-        "atari/cql_atari.py", "breakout", "frames", 40, (SECOND, D3RLPY), (BATCH, "32")
+        "atari/cql_atari.py", "breakout", "frames", 40, (RELEASE, D3RLPY), (BATCH, "32")
     ),
     # These two time no training: see parts.py
-    "evaluation": Workload(*PPO, (FIRST, SECOND)),
+    "evaluation": Workload(*PPO, (RELEASE,)),
     "loading": Workload("onefile_rl/data", "hopper", "million-rows", 1, (TEN_MILLION,)),
 }
 DATA = {  # rows, and the sizes of an observation, an action and an episode
     "cheetah": (50_000, 17, 6, 1000),
+    "few-rows": (5000, 11, 3, 1000),
     "million-rows": (1_000_000, 11, 3, 1000),
     TEN_MILLION: (10_000_000, 11, 3, 1000),
 }

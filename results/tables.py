@@ -8,8 +8,10 @@ A page asks for a table with a comment on the line above it, which names parts o
     <!-- versus: kitchen pen -->           how far TC-IQL and A-STAR are ahead of their parent
     <!-- cross: cql edac -->               how those scripts' logs in cross-check/ end
     <!-- speed: speed.txt -->              the timings that benchmarks/speed.py printed
+    <!-- timings: waits.csv -->            the table that another program in benchmarks/ printed
 """
 
+import csv
 import json
 import re
 from pathlib import Path
@@ -23,7 +25,8 @@ from onefile_rl.tools._report.runs import Run, group
 
 RESULTS = Path(__file__).resolve().parent
 DOCS = [RESULTS.parent / "README.md", *sorted(RESULTS.parent.glob("docs/*.md"))]
-MARKED = re.compile(r"(<!-- (scores|headline|cloning|cross|versus|speed): (.+) -->\n)(?:\|.*\n)*")
+KINDS = "scores|headline|cloning|cross|versus|speed|timings"
+MARKED = re.compile(rf"(<!-- ({KINDS}): (.+) -->\n)(?:\|.*\n)*")
 PAGES = [page for page in DOCS if MARKED.search(page.read_text("utf-8"))]
 HEADLINE = ("bc", "td3_bc", "iql")
 PARENTS = {"tc_iql_adroit": "custom_adroit", "astar_iql_adroit": "custom_adroit"}
@@ -35,7 +38,7 @@ COMPARED = {
     "eval/score": "Score",
 }
 OUR_TIME = re.compile(r"ours +([\d.]+) ms a step, peak +(\d+) MB")
-COMMIT = re.compile(r"[0-9a-f]{7,40}")
+COMMIT = re.compile(r"[0-9a-f]{7,40}|[\d.]+")  # or a release
 RATIO = re.compile(r"(\S+) +[\d.]+ ms a step.*ours is ([\d.]+)× as fast (\(.+\))")
 
 
@@ -204,10 +207,15 @@ def speed(file: str) -> list[dict[str, str]]:
     return rows
 
 
+def timings(file: str) -> list[dict[str, str]]:
+    _hardware, *lines = (RESULTS / file).read_text("utf-8").splitlines()
+    return list(csv.DictReader(lines))
+
+
 def table(marked: re.Match[str]) -> str:
     """Columns that are empty throughout are left out."""
-    kinds = {kind.__name__: kind for kind in (scores, headline, cloning, cross, versus, speed)}
-    rows = kinds[marked[2]](*marked[3].split())
+    kinds = (scores, headline, cloning, cross, versus, speed, timings)
+    rows = {kind.__name__: kind for kind in kinds}[marked[2]](*marked[3].split())
     heading = [key for key in rows[0] if any(row[key] for row in rows)]
     lines = [heading, ["---"] * len(heading), *([row[key] for key in heading] for row in rows)]
     return marked[1] + "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -34,6 +34,6 @@ def test_only_the_timings_of_earlier_commits_are_left_out():
     rows = TOOL["speed"]("speed.txt")
     ratios = [ratio for row in rows for ratio in row["Our speed over that of"].split(", ")]
     timed = [line.split()[0] for line in printed.splitlines() if "ms a step" in line]
-    rivals = [who for who in timed if who not in ("ours", "31e3672", "24db3d4")]
+    rivals = [who for who in timed if who not in ("ours", "0.2.0", "31e3672", "24db3d4")]
     assert len(rows) == timed.count("ours")
     assert [ratio.split("`")[1] for ratio in ratios if ratio] == rivals
