@@ -2,9 +2,12 @@
 
     python tools/convert.py FILE                    episodes, returns, ranges and what looks wrong
     python tools/convert.py FILE --out mine.hdf5    convert it
+    python tools/convert.py plant.csv --episode batch --time time --actions valve heater \\
+        --reward profit --out plant.hdf5
 
-FILE is an HDF5 or .npz file, or a folder with one for each episode. It may hold the rows of vector
-environments, or the data of Stable-Baselines3, d3rlpy, imitation or robomimic.
+FILE is a CSV or Parquet table, an HDF5 or .npz file, or a folder with one of the last two for each
+episode. It may hold the rows of vector environments, or the data of Stable-Baselines3, d3rlpy,
+imitation or robomimic.
 """
 
 import dataclasses
@@ -15,6 +18,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import h5py
 import numpy as np
 import tyro
 
@@ -22,9 +26,14 @@ from onefile_rl.files import atomic
 from onefile_rl.messages import UserError, blame
 from onefile_rl.tools._convert.continuity import Ruler, spread_over
 from onefile_rl.tools._convert.episodes import Episodes, next_rows, read
-from onefile_rl.tools._convert.job import Job, Table, flat
+from onefile_rl.tools._convert.job import TABLES, Job, Table, flat
 from onefile_rl.tools._hdf5 import new_hdf5
 from onefile_rl.tools._scripts.words import spell
+
+FOR_ANY = {"source", "out", "overwrite", "horizon", "action_low", "action_high"}
+FOR_TABLES = {"episode", "time", "actions", "reward", "terminal", "observations", "ignore"}
+FOR_TABLES |= {"max_gap", "date_order", "decimal"}
+METADATA = ("observation_names", "action_names", "reward_name", "action_low", "action_high")
 
 
 def figures(episodes: Episodes) -> Iterator[str]:
@@ -68,7 +77,11 @@ def doubts(episodes: Episodes) -> Iterator[str]:
 
 
 def in_d4rl_layout(episodes: Episodes) -> Table:
-    arrays = {name: np.asarray(array, np.float32) for name, array in episodes.steps.items()}
+    arrays = {}
+    for name, array in episodes.steps.items():
+        # float32 would lose an observation that varies little around a large value
+        is_precise = name.endswith("observations") and array.dtype == np.float64
+        arrays[name] = array if is_precise else np.asarray(array, np.float32)
     obs, terminal, last = arrays["observations"], episodes.terminal, episodes.last
     arrays["terminals"] = terminal
     if (terminal & ~last).any():
@@ -100,6 +113,66 @@ def check_destination(source: Path, out: Path, overwrite: bool) -> None:
         raise UserError(f"{out} exists; choose another name, or add --overwrite")
 
 
+def check_flags(job: Job) -> None:
+    """A flag for the other kind of file would do nothing."""
+    for name, unset in dataclasses.asdict(Job(job.source)).items():
+        if name in FOR_ANY or getattr(job, name) == unset:
+            continue
+        flag = f"--{name.replace('_', '-')}"
+        if job.is_table and name not in FOR_TABLES:
+            raise UserError(f"{flag} is for files of arrays, and this is a table")
+        if not job.is_table and name in FOR_TABLES:
+            kinds = f"whose names end in {', '.join(TABLES)}"
+            raise UserError(f"{flag} is for tables, {kinds}. Save a spreadsheet as CSV")
+    if job.max_gap is not None and not (job.time and job.max_gap > 0):
+        raise UserError("--max-gap must be above 0, and needs --time")
+
+
+def from_table(job: Job) -> Episodes | None:
+    """None if its columns are only described."""
+    from onefile_rl.tools._convert import tables  # polars is slow to import
+
+    if data := tables.read_table(job):
+        return data
+    show("Columns", job.contents)
+    show("To convert it, name its columns", tables.FLAGS)
+    job.contents.clear()
+    if job.out or job.actions or job.reward:
+        raise UserError("a table needs both --actions and --reward")
+    return None
+
+
+def from_arrays(job: Job) -> Episodes:
+    data = read(job)
+    if not job.has_rewards:
+        del data.steps["rewards"]
+    job.doubts += doubts(data)
+    if job.source.is_file() and h5py.is_hdf5(job.source):  # it may have been a table once
+        with h5py.File(job.source, locking=False) as file:
+            stored = {name: file.get(f"metadata/{name}") for name in METADATA}
+            job.metadata = {name: each[()] for name, each in stored.items() if each is not None}
+    if job.action_low and "action_low" in job.metadata:  # the actions have been scaled anew
+        width = len(job.metadata["action_low"])
+        job.metadata["action_low"] = np.resize(np.array(job.action_low, np.float32), width)
+        job.metadata["action_high"] = np.resize(np.array(job.action_high, np.float32), width)
+    return data
+
+
+def write(data: Episodes, out: Path, job: Job) -> None:
+    with blame(f"cannot write {out}"), atomic(out) as part:
+        with new_hdf5(part) as file:
+            file.update(in_d4rl_layout(data))
+            for name, value in job.metadata.items():
+                kind = h5py.string_dtype() if "name" in name else None
+                file.create_dataset(f"metadata/{name}", data=value, dtype=kind)
+        check_destination(job.source, out, job.overwrite)  # reading can take minutes
+    print(f"wrote {out}")
+    if job.is_table:
+        dataset = out.absolute() if str(out).startswith("-") else out
+        words = ["python", "offline/autobrac.py", "--env", "none", "--dataset", str(dataset)]
+        show("To learn a policy from it", [shlex.join(words)])
+
+
 def show(title: str, lines: Iterable[str]) -> None:
     if distinct := dict.fromkeys(lines):
         print(f"{title}:", *distinct, sep="\n  ", flush=True)
@@ -129,22 +202,19 @@ def main() -> None:
     if (job.envs is not None and job.envs < 1) or not 0 <= (job.horizon or 0) < 2**31:
         sys.exit("error: --envs must be at least 1, and --horizon from 0 to 2147483647")
     try:
+        check_flags(job)
         if job.out:
             check_destination(job.source, job.out, job.overwrite)
         with np.errstate(all="ignore"):  # NaN and overflow are reported by row
-            data = read(job)
-        if not job.has_rewards:
-            del data.steps["rewards"]
+            data = from_table(job) if job.is_table else from_arrays(job)
+        if data is None:
+            return
         show("Arrays", job.contents)
         show("How it is read", job.changes)
         show("Figures", figures(data))
-        show("What looks wrong", [*job.doubts, *doubts(data)])
+        show("What looks wrong", job.doubts)
         if job.out:
-            with blame(f"cannot write {job.out}"), atomic(job.out) as part:
-                with new_hdf5(part) as file:
-                    file.update(in_d4rl_layout(data))
-                check_destination(job.source, job.out, job.overwrite)  # reading can take minutes
-            print(f"wrote {job.out}")
+            write(data, job.out, job)
         elif job.changes:
             show("To convert it", [command(job)])
         else:

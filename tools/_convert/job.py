@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction, arg
 
 Table = dict[str, np.ndarray]  # arrays with a row for each step
+PARQUET = (".parquet", ".pq")
+TABLES = (".csv", ".tsv", ".txt", *PARQUET)
 
 
 @dataclass
@@ -27,8 +29,18 @@ class Job:
     shifted: bool | None = None  # actions are stored a row late
     observations_after: FlagCreatePairsOff[bool] = False  # a row has its action's outcome
     no_terminals: FlagCreatePairsOff[bool] = False  # no end is a true terminal
-    action_low: list[float] | None = None  # the task's own bounds, for actions stored in [-1, 1]
+    action_low: list[float] | None = None  # a table's bounds; other files are scaled from [-1, 1]
     action_high: list[float] | None = None
+    episode: str | None = None  # a table's column that tells its episodes apart
+    time: list[str] | None = None  # a table's column of numbers or dates, or its date and its time
+    actions: list[str] | None = None  # a table's columns that the policy is to set
+    reward: str | None = None  # a table's column of rewards
+    terminal: str | None = None  # a table's column that is 1 or true where the task ended
+    observations: list[str] | None = None  # a table's columns to observe; by default, the others
+    ignore: list[str] | None = None  # a table's columns to leave out
+    max_gap: float | None = None  # a longer step in --time ends an episode; for dates, in seconds
+    date_order: Literal["ymd", "dmy", "mdy"] | None = None  # where a table's dates leave it open
+    decimal: Literal[".", ","] | None = None  # the decimal mark, where a table leaves it open
 
     def __post_init__(self) -> None:
         self.source = self.source.expanduser()
@@ -37,6 +49,8 @@ class Job:
         self.contents: list[str] = []  # a line for each array
         self.changes: list[str] = []  # how it differs from what the scripts read
         self.doubts: list[str] = []  # what looks wrong
+        self.metadata: dict[str, Any] = {}  # the names and bounds of a table's columns
+        self.is_table = self.source.suffix.lower() in TABLES and not self.source.is_dir()
 
 
 def flat(array: np.ndarray, leading: int = 1) -> np.ndarray:
