@@ -26,13 +26,10 @@ from onefile_rl.files import atomic
 from onefile_rl.messages import UserError, blame
 from onefile_rl.tools._convert.continuity import Ruler, spread_over
 from onefile_rl.tools._convert.episodes import Episodes, next_rows, read
-from onefile_rl.tools._convert.job import TABLES, Job, Table, flat
+from onefile_rl.tools._convert.job import Job, Table, check_flags, flat
 from onefile_rl.tools._hdf5 import new_hdf5
 from onefile_rl.tools._scripts.words import spell
 
-FOR_ANY = {"source", "out", "overwrite", "horizon", "action_low", "action_high"}
-FOR_TABLES = {"episode", "time", "actions", "reward", "terminal", "observations", "ignore"}
-FOR_TABLES |= {"max_gap", "date_order", "decimal"}
 METADATA = ("observation_names", "action_names", "reward_name", "action_low", "action_high")
 
 
@@ -111,21 +108,6 @@ def check_destination(source: Path, out: Path, overwrite: bool) -> None:
         raise UserError(f"--out {out} must end in .hdf5 or .h5")
     if os.path.lexists(out) and not overwrite:
         raise UserError(f"{out} exists; choose another name, or add --overwrite")
-
-
-def check_flags(job: Job) -> None:
-    """A flag for the other kind of file would do nothing."""
-    for name, unset in dataclasses.asdict(Job(job.source)).items():
-        if name in FOR_ANY or getattr(job, name) == unset:
-            continue
-        flag = f"--{name.replace('_', '-')}"
-        if job.is_table and name not in FOR_TABLES:
-            raise UserError(f"{flag} is for files of arrays, and this is a table")
-        if not job.is_table and name in FOR_TABLES:
-            kinds = f"whose names end in {', '.join(TABLES)}"
-            raise UserError(f"{flag} is for tables, {kinds}. Save a spreadsheet as CSV")
-    if job.max_gap is not None and not (job.time and job.max_gap > 0):
-        raise UserError("--max-gap must be above 0, and needs --time")
 
 
 def from_table(job: Job) -> Episodes | None:

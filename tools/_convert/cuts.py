@@ -12,10 +12,10 @@ GAP = 1.5  # times the usual step: one missing row is a gap, and a clock's jitte
 def episode_numbers(sheet: Sheet, name: str, time: np.ndarray | None) -> np.ndarray:
     """Each row's episode, counted in the order in which they start. With a time, the order of the
     file's rows makes no difference."""
-    ids = sheet.cells[name]
+    ids = sheet.text(name)
     sheet.refuse(ids, ids.is_null().to_numpy(), "is empty. Give every row its episode")
     starts = np.arange(len(ids)) if time is None else time
-    rows = pl.DataFrame({"id": ids.cast(pl.String), "start": starts})
+    rows = pl.DataFrame({"id": ids, "start": starts})
     episodes = rows.group_by("id").agg(pl.col("start").min())
     episodes = episodes.sort("start", pl.col("id").str.len_chars(), "id")  # 9 before 10
     return rows["id"].replace_strict(episodes["id"], np.arange(episodes.height)).to_numpy()

@@ -1,15 +1,20 @@
 """What was asked for, and what has been found out about the data so far."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction, arg
 
+from onefile_rl.messages import UserError
+
 Table = dict[str, np.ndarray]  # arrays with a row for each step
 PARQUET = (".parquet", ".pq")
 TABLES = (".csv", ".tsv", ".txt", *PARQUET)
+FOR_ANY = {"source", "out", "overwrite", "horizon", "action_low", "action_high"}
+FOR_TABLES = {"episode", "time", "actions", "reward", "terminal", "observations", "ignore"}
+FOR_TABLES |= {"max_gap", "date_order", "decimal"}
 
 
 @dataclass
@@ -51,6 +56,21 @@ class Job:
         self.doubts: list[str] = []  # what looks wrong
         self.metadata: dict[str, Any] = {}  # the names and bounds of a table's columns
         self.is_table = self.source.suffix.lower() in TABLES and not self.source.is_dir()
+
+
+def check_flags(job: Job) -> None:
+    """A flag for the other kind of file would do nothing."""
+    for name, unset in asdict(Job(job.source)).items():
+        if name in FOR_ANY or getattr(job, name) == unset:
+            continue
+        flag = f"--{name.replace('_', '-')}"
+        if job.is_table and name not in FOR_TABLES:
+            raise UserError(f"{flag} is for files of arrays, and this is a table")
+        if not job.is_table and name in FOR_TABLES:
+            kinds = f"whose names end in {', '.join(TABLES)}"
+            raise UserError(f"{flag} is for tables, {kinds}. Save a spreadsheet as CSV")
+    if job.max_gap is not None and not (job.time and job.max_gap > 0):
+        raise UserError("--max-gap must be above 0, and needs --time")
 
 
 def flat(array: np.ndarray, leading: int = 1) -> np.ndarray:

@@ -20,11 +20,21 @@ HEAD = 200_000  # characters, which show the layout
 UNNAMED = "column 1"  # pandas writes its index first, with no name
 
 
+def quoted(column: pl.Series, row: int) -> str:
+    return repr(str(column.slice(row, 1).to_list()[0]))
+
+
 @dataclass
 class Sheet:
     cells: pl.DataFrame  # in a CSV file all are text, and an empty one is null
     lines: np.ndarray  # of each row, as an editor counts them
     separator: str | None = None  # Parquet has none
+
+    def text(self, name: str) -> pl.Series:
+        column = self.cells[name]
+        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration):
+            raise UserError(f"the column '{name}' holds {column.dtype}; save it as numbers or text")
+        return column.cast(pl.String)
 
     def line(self, row: int | np.integer) -> str:
         return f"{'line' if self.separator else 'row'} {self.lines[row]}"
@@ -34,7 +44,7 @@ class Sheet:
         if not faulty.any():
             return
         row = int(faulty.argmax())
-        value = "the cell" if column[row] is None else repr(str(column[row]))
+        value = "the cell" if column[row] is None else quoted(column, row)
         count = f" ({faulty.sum():,} such cells)" if faulty.sum() > 1 else ""
         raise UserError(f"{self.line(row)}, column '{column.name}'{count}: {value} {fault}")
 
@@ -115,6 +125,8 @@ def read_sheet(path: Path) -> Sheet:
         raise UserError("it does not exist")
     check_memory(6 * path.stat().st_size, "convert it in parts")
     sheet, names = read_parquet(path) if path.suffix.lower() in PARQUET else read_csv(path)
+    if not names:
+        raise UserError("it has no columns")
     names[0] = names[0] or UNNAMED
     columns: dict[str, pl.Series] = {}
     for number, name in enumerate(names, 1):

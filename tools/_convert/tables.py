@@ -11,7 +11,7 @@ from . import cuts
 from .episodes import Episodes
 from .job import Job
 from .numbers import as_numbers, decimal_mark, numbers
-from .sheet import UNNAMED, Sheet, read_sheet
+from .sheet import UNNAMED, Sheet, quoted, read_sheet
 from .times import times
 
 INDEXES = (UNNAMED, "Unnamed: 0", "__index_level_0__")  # as pandas saves its row numbers
@@ -36,7 +36,7 @@ def describe(sheet: Sheet) -> Iterator[str]:
         has_numbers = any(not as_numbers(sample, mark).has_nulls() for mark in ".,")
         kind = "numbers" if has_numbers else "text or dates"
         counts = f"{filled.n_unique():,} distinct, {column.null_count():,} empty"
-        yield f"{column.name}: {kind}, such as {str(filled[0])!r} ({counts})"
+        yield f"{column.name}: {kind}, such as {quoted(filled, 0)} ({counts})"
 
 
 def named_columns(sheet: Sheet, job: Job) -> list[str]:
@@ -102,7 +102,7 @@ def bounds(sheet: Sheet, names: list[str], actions: np.ndarray, job: Job) -> dic
     """As float32, like the actions, so that one at its bound is not rounded past it."""
     given = [np.array(each, np.float32) for each in (job.action_low, job.action_high)]
     if {len(each) for each in given} - {1, len(names)}:
-        raise UserError(f"each action bound takes one number, or one for each of {names}")
+        raise UserError(f"a bound takes one number, or one for each of the {len(names)} actions")
     low, high = (np.resize(each, len(names)) for each in given)
     if not (np.isfinite(high - low) & (low < high)).all():
         raise UserError("the action bounds must be finite, with --action-low below --action-high")

@@ -89,8 +89,8 @@ def times(sheet: Sheet, names: list[str], mark: str, job: Job) -> tuple[np.ndarr
         sheet.refuse(part, part.is_null().to_numpy(), "is empty. Fill it in, or delete its row")
     if parts[0].dtype == pl.Duration:
         return parts[0].dt.total_microseconds().to_numpy() / 1e6, " seconds"
-    text = sheet.cells.select(pl.concat_str(names, separator=" ").alias(" ".join(names)))
-    column = text.to_series()
+    joined = pl.concat_str([pl.lit(sheet.text(name)) for name in names], separator=" ")
+    column = pl.select(joined).to_series().alias(" ".join(names))
     values = as_numbers(parts[0] if len(parts) == 1 else column, mark)
     if 2 * values.null_count() > len(values) or column.str.contains(COMPACT).all():
         return dates(sheet, column, job), " seconds"
