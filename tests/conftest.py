@@ -12,6 +12,7 @@ from helpers import ROOT
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
 
 
 def pytest_configure(config):

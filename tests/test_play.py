@@ -110,7 +110,7 @@ def test_a_first_release_run_plays_unless_its_script_was_edited(capsys):
         (dict(record=Path("taken.hdf5")), "exists"),
         (dict(run=Path("nowhere")), "not a run folder"),
         (dict(video=Path("film.txt")), ".mp4 or .gif"),
-        (dict(export=Path("policy.onnx")), ".pt2"),
+        (dict(export=Path("policy.pt")), ".onnx or .pt2"),
         (dict(episodes=0), "--episodes"),
         (dict(noise=0.1), "goes with --record"),
         (dict(set=("bata=1",)), "Did you mean beta"),

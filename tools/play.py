@@ -4,7 +4,7 @@
     python tools/play.py RUN --set target_return=1800
     python tools/play.py RUN --video pen.mp4
     python tools/play.py RUN --record pen.hdf5 --episodes 50 --noise 0.1
-    python tools/play.py RUN --export policy.pt2
+    python tools/play.py RUN --export policy.onnx
 
 The policy is loaded by the run's own script.py, so play only runs whose code you trust.
 """
@@ -32,7 +32,7 @@ from onefile_rl.runs.flags import check_ranges
 from onefile_rl.runs.flags import settings as flag_values
 from onefile_rl.tools._command import run_tool
 from onefile_rl.tools._hdf5 import new_hdf5
-from onefile_rl.tools._play.export import export
+from onefile_rl.tools._play.export import WRITERS, export
 from onefile_rl.tools._play.saved import Saved
 from onefile_rl.tools._scripts.words import spell
 
@@ -50,7 +50,7 @@ class Options:
     noise: runs.Weight = 0.0  # Gaussian noise on recorded actions, as a share of half their range
     overwrite: bool = False  # replace an existing video, dataset or program
     set: tuple[str, ...] = ()  # NAME=VALUE: play with another value of a setting that acting reads
-    export: Path | None = None  # write the policy as a .pt2 program, which loads with PyTorch alone
+    export: Path | None = None  # write the policy as .onnx, or as .pt2 for PyTorch alone
 
 
 class Recorder(gym.Wrapper):
@@ -175,7 +175,7 @@ def settings_read(run: Saved) -> set[str]:
     twin.args = copy.copy(run.args)
     for args in (twin.args, getattr(policy.agent, "args", twin.args)):
         args.__class__ = Noting
-    with twin.make_env() as env:
+    with twin.trial_env() as env:
         run.script.play_episode(policy, env, twin.args, 0)
     return read
 
@@ -186,8 +186,8 @@ def check(options: Options) -> None:
         raise UserError("--noise goes with --record")
     if options.video and options.video.suffix.lower() not in (".mp4", ".gif"):
         raise UserError("--video must end in .mp4 or .gif")
-    if options.export and options.export.suffix != ".pt2":
-        raise UserError("--export must end in .pt2")
+    if options.export and options.export.suffix not in WRITERS:
+        raise UserError("--export must end in .onnx or .pt2")
     for path in (options.video, options.record, options.export):
         if path and path.exists() and not options.overwrite:
             raise UserError(f"{path} exists; choose another name, or add --overwrite")
@@ -203,7 +203,7 @@ def play(options: Options) -> None:
     if options.seed is not None:
         run.args = dataclasses.replace(run.args, seed=options.seed)
     for path, write in [
-        (options.export, lambda part: export(run, part)),
+        (options.export, lambda part: export(run, part, Path(options.export or "").suffix)),
         (options.record, lambda part: record(run, options, part)),
         (options.video, lambda part: film(run, options, part)),
     ]:

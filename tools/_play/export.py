@@ -1,9 +1,10 @@
-"""Write a policy as a torch.export program, once that is shown to act as `load_policy` does."""
+"""Write a policy as a torch.export program or in ONNX, once that acts as `load_policy` does."""
 
 import contextlib
 import copy
 import inspect
 import io
+import json
 import pickle
 import random
 import sys
@@ -21,17 +22,27 @@ from onefile_rl import attributes, runs
 from onefile_rl.messages import UserError, first_line
 from onefile_rl.runs.state import checksum, fingerprint, python_state
 
+from . import onnx_model
 from .saved import Saved
 
 STEPS = 100  # on which the two are compared
 TOLERANCE = 1e-5
+ONNX_TOLERANCE = 1e-4  # onnxruntime rounds otherwise than PyTorch
+ONNX_FAR_TOLERANCE = 1e-2  # and far outside the episode a network's sums are huge
 ADD_INPUTS = (
     "Give the agent a pure `act_from(obs, *inputs)` that `act` calls, and "
     "`example_inputs(batch_size)`, as offline/fql.py and offline/dt.py do"
 )
 ADD_TORCH = "The agent needs an `act_from(obs)` that does in PyTorch all that acting does"
 ONLY_CALL = "Have `act` return just what `act_from` gives for its inputs"
+NEAR_TIE = "Export a .pt2 program, or if the policy met a near tie, try another --seed"
 PLAIN = "Acting must be plain PyTorch for any batch: no NumPy, .item() or `if tensor:`"
+
+
+class Step(NamedTuple):
+    obs: Any  # a batch of one
+    action: np.ndarray
+    inputs: list[Tensor] | None  # that the agent's `act_from` was given; None without a call
 
 
 def observations(policy: Any, obs: Any) -> dict[str, Tensor]:
@@ -53,9 +64,13 @@ def act_from(policy: Any, inputs: dict[str, Tensor]) -> Any:
     return policy.act_from(*[inputs[name] for name in policy.obs_names], **further)
 
 
-def trace(policy: Any, obs: Any) -> torch.export.ExportedProgram:
-    """The program for any batch. PyTorch takes a size of 1 as fixed, so `obs` has 2."""
+def trace(policy: Any, steps: list[Step], precise: bool = False) -> torch.export.ExportedProgram:
+    """The program for any batch. PyTorch takes a size of 1 as fixed, so it is shown 2."""
+    obs = np.concatenate([step.obs for step in steps[:2]])
     examples = observations(policy, obs) | example_inputs(policy, 2)
+    if precise:
+        raw = (*policy.obs_names, "observations")
+        examples |= {name: x.double() for name, x in examples.items() if name in raw}
     batch = torch.export.Dim("batch", min=1)
     shapes = [{0: batch} for _ in policy.obs_names]
     for name, larger in example_inputs(policy, 3).items():  # a recurrent state has its batch second
@@ -76,12 +91,6 @@ def trace(policy: Any, obs: Any) -> torch.export.ExportedProgram:
     return program
 
 
-class Step(NamedTuple):
-    obs: Any  # a batch of one
-    action: np.ndarray
-    inputs: list[Tensor] | None  # that the agent's `act_from` was given; None without a call
-
-
 def contents(agent: Any) -> dict[str, Any]:
     """Something to compare for everything that the agent holds, by dotted name."""
     values = python_state(attributes.walk(agent, "self."))
@@ -94,12 +103,35 @@ def random_states() -> bytes:
     return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
 
+def rounded(obs: Any) -> Any:
+    """Observations with float32 in place of float64. With goals, each is a dictionary."""
+    if isinstance(obs, dict):
+        return {key: rounded(np.asarray(part)) for key, part in obs.items()}
+    if obs.dtype == object:
+        return np.array([rounded(row) for row in obs])
+    return obs.astype(np.float32) if obs.dtype == np.float64 else obs
+
+
+def needs_float64(policy: Any, steps: list[Step]) -> bool:
+    """Whether float32 would blur a column by a thousandth of its spread, as in 1e5 ± 1e-2."""
+    if policy.units is None and not policy.greedy:  # such a policy begins by rounding to float32
+        return False
+    rows = np.concatenate([policy.arrays(step.obs)[0] for step in steps]).reshape(len(steps), -1)
+    spread = (rows - rows[0]).std(0)
+    if policy.units is not None:  # the data knows better, unless a column stood still in it
+        std = np.array(policy.spaces["units"]["std"])
+        spread = np.where(std > 0, std, spread)
+    blur = np.abs(rows - rounded(rows)).max(0)
+    return any(0 < size < 1000 * error for size, error in zip(spread, blur, strict=True))
+
+
 class Watched:
     """Stands in for a policy, and keeps each of its steps. Python's profiling hook shows which
     noise or history the agent's `act` hands to its `act_from`."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Any, in_float32: bool = False) -> None:
         self.policy = policy
+        self.in_float32 = in_float32
         self.steps: list[Step] = []
         self.inputs: list[Tensor] | None = None
         act_from = inspect.unwrap(getattr(type(policy.agent), "act_from", len))
@@ -110,6 +142,7 @@ class Watched:
 
     def __call__(self, obs: Any) -> np.ndarray:
         self.inputs = None
+        obs = rounded(obs) if self.in_float32 else obs
         given = copy.deepcopy(obs)
         earlier = sys.getprofile()
         sys.setprofile(self.notice)
@@ -130,7 +163,7 @@ class Watched:
 def watch(run: Saved, watched: Watched) -> list[Step]:
     """The first steps of the run's own evaluation."""
     seeds = iter(runs.evaluation_seeds(run.args.seed, STEPS))
-    with run.make_env() as env:
+    with run.trial_env() as env:
         while (left := STEPS - len(watched.steps)) > 0:
             limited = gym.wrappers.TimeLimit(env, left)
             run.script.play_episode(watched, limited, run.args, next(seeds))
@@ -214,28 +247,77 @@ def signature(program: torch.export.ExportedProgram) -> str:
     return f"{', '.join(inputs)} -> {', '.join(outputs)}"
 
 
+def action_size(policy: Any, steps: list[Step]) -> float:
+    """Rounding grows with the size of an action, and a task's may be in the thousands."""
+    sizes = np.abs(np.concatenate([policy.low, policy.high, *[x.action for x in steps]], axis=None))
+    return sizes[sizes < 1e30].max(initial=1)
+
+
+def check_program(program: Any, policy: Any, run: Saved, steps: list[Step]) -> float:
+    """Its largest difference from the policy, which must be no more than rounding."""
+    module = program.module()
+    largest = np.max(replay(module, policy, steps) + in_batches(module, policy, run, steps))
+    if not largest <= TOLERANCE * action_size(policy, steps):
+        advice = ONLY_CALL if example_inputs(policy, 1) else ADD_TORCH
+        raise UserError(f"its actions would differ from load_policy's by {largest:.2g}. {advice}")
+    return largest
+
+
+def column_names(run: Saved) -> dict[str, list[str]]:
+    if not (names := run.config["spaces"].get("names")):
+        return {}
+    return {"observation_names": names["observations"], "action_names": names["actions"]}
+
+
+def metadata(run: Saved) -> dict[str, str]:
+    return {key: json.dumps(names) for key, names in column_names(run).items()}
+
+
+def write_program(run: Saved, policy: Any, steps: list[Step], path: Path) -> tuple[str, float]:
+    with path.open("w+b") as file:
+        torch.export.save(trace(policy, steps), file, extra_files=metadata(run))
+        file.seek(0)
+        program = torch.export.load(file)  # the very bytes are what is compared
+    return signature(program), check_program(program, policy, run, steps)
+
+
+def write_onnx(run: Saved, policy: Any, steps: list[Step], path: Path) -> tuple[str, float]:
+    """An input of ONNX has one type. That is float32, which most callers have, where it will do."""
+    precise = needs_float64(policy, steps)
+    if not precise:  # the policy must see the same numbers as the model
+        steps = watch(run, Watched(run.load_policy(), in_float32=True))
+    program = trace(policy, steps, precise)
+    check_program(program, policy, run, steps)  # so that a fault of the agent's is named as such
+    model = onnx_model.convert(program, metadata(run))
+    session = onnx_model.Session(model)
+    near = np.max(replay(session, policy, steps))
+    far = np.max(in_batches(session, policy, run, steps))
+    for largest, tolerance in [(near, ONNX_TOLERANCE), (far, ONNX_FAR_TOLERANCE)]:
+        if not largest <= tolerance * action_size(policy, steps):
+            fault = f"in onnxruntime its actions would differ from load_policy's by {largest:.2g}"
+            raise UserError(f"{fault}. {NEAR_TIE}")
+    path.write_bytes(model)
+    return session.signature(), near
+
+
+WRITERS = {".onnx": write_onnx, ".pt2": write_program}
+
+
 @torch.no_grad()
-def write_program(run: Saved, path: Path) -> str:
+def write(run: Saved, path: Path, suffix: str) -> str:
     run.policy.agent.requires_grad_(False)
     policy = run.exportable()
     steps = watch_pure(run, policy)
-    with path.open("w+b") as file:
-        torch.export.save(trace(policy, np.concatenate([x.obs for x in steps[:2]])), file)
-        file.seek(0)
-        program = torch.export.load(file)  # the very bytes are what is compared
-    module = program.module()
-    largest = np.max(replay(module, policy, steps) + in_batches(module, policy, run, steps))
-    # Rounding grows with the size of an action, and a task's may be in the thousands
-    sizes = np.abs(np.concatenate([policy.low, policy.high, *[x.action for x in steps]], axis=None))
-    if not largest <= TOLERANCE * sizes[sizes < 1e30].max(initial=1):
-        advice = ONLY_CALL if example_inputs(policy, 1) else ADD_TORCH
-        raise UserError(f"its actions would differ from load_policy's by {largest:.2g}. {advice}")
-    return f"{signature(program)}; at most {largest:.1g} from load_policy over {len(steps)} steps"
+    shapes, largest = WRITERS[suffix](run, policy, steps, path)
+    lines = [f"{shapes}; at most {largest:.1g} from load_policy over {len(steps)} steps"]
+    lines += [f"{key}, in order: {names!r}" for key, names in column_names(run).items()]
+    return "\n".join(lines)
 
 
-def export(run: Saved, path: Path) -> str:
+def export(run: Saved, path: Path, suffix: str) -> str:
+    """The suffix chooses the format. `path` is a temporary file, which lacks it."""
     try:
-        return write_program(run, path)
+        return write(run, path, suffix)
     except (UserError, OSError) as error:
         raise UserError(f"cannot export {run.folder}: {error}.") from error
     except Exception as error:  # PyTorch's own account runs to pages

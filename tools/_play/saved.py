@@ -24,6 +24,7 @@ from onefile_rl.runs.stored import read_json
 
 from .._scripts.shipped import SHIPPED, find_script, load_script
 from . import old_scripts
+from .made_up import MadeUpTask
 
 NEEDED = ("Args", "make_env", "play_episode", "evaluate", "load_policy")
 
@@ -137,6 +138,10 @@ class Saved:
         """The task, as the script's `evaluate` makes it."""
         names = [name for name in ("env", "dataset", "eval_max_frames") if name in vars(self.args)]
         return self.script.make_env(*[getattr(self.args, name) for name in names], **options)
+
+    def trial_env(self) -> gym.Env:
+        """Somewhere to watch the policy act, even if the run has no task."""
+        return MadeUpTask(self.spaces) if self.args.env == "none" else self.make_env()
 
     def evaluate(self, episodes: int | None = None) -> runs.Figures:
         episodes = episodes or self.args.final_eval_episodes
