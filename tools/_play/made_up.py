@@ -14,7 +14,7 @@ class MadeUpTask(gym.Env):
     def __init__(self, spaces: tasks.Spaces) -> None:
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, spaces["obs_shape"], np.float64)
         self.action_space = gym.spaces.Box(*tasks.action_bounds(spaces))
-        self.time_limit = spaces["time_limit"]
+        self.time_limit = spaces["time_limit"] or 100  # nothing else would end an episode
         self.middle: Any = 0.0
         self.spread: Any = 1.0
         if units := spaces.get("units"):
