@@ -1,16 +1,15 @@
 """How often is tools/estimate.py right? A study on six tasks whose simulators it never sees.
 
-    python benchmarks/verdicts.py --policies DIR --out runs/verdicts
+    python benchmarks/verdicts.py --policies DIR --out runs/verdicts > results/verdicts.csv
 
-For each task it records logs, trains nine policies with --env none, judges them, and then plays them
-for the truth. DIR has hopper-medium.npz, halfcheetah-medium.npz and walker2d-medium.npz, the weights
-of D4RL's medium policies, as tools/record_d4rl.py takes them. A task that is finished is not
-repeated, and its evidence is judged again by today's thresholds.
+For each task it records logs, trains nine policies with --env none, judges them, and then plays
+them for the truth. DIR has hopper-medium.npz, halfcheetah-medium.npz and walker2d-medium.npz, the
+weights of D4RL's medium policies, as tools/record_d4rl.py takes them. A task that is finished is
+not repeated, and its evidence is judged again by today's thresholds.
 """
 
 import argparse
 import contextlib
-import io
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -21,7 +20,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from environments import peer_python
+from environments import PEERS, peer_python
+from figures import Table, hardware
 
 from onefile_rl import data, files, tasks
 from onefile_rl.data.logs import RESERVE
@@ -132,18 +132,17 @@ def study(name: str, options: argparse.Namespace) -> dict[str, dict]:
     record(env, controller, (TUNING | HELD_APART)[name], path)
     logs = Episodes(data.load("none", str(path), units="standard"), RESERVE)
     judge = Judge(logs, UPDATES)
-    found = {}
+    found: dict[str, dict] = {}
     for label, flags in POLICIES.items():
         script = load_script(find_script(label.partition(",")[0]))
         folder = options.out / name / label.replace(",", "").replace(" ", "-")
         args = script.Args(env="none", dataset=str(path), run_dir=str(folder), **SMALL | flags)
-        with contextlib.redirect_stdout(io.StringIO()):
-            script.train(args)
+        script.train(args)
         policy = script.load_policy(folder)
         found[label] = {"evidence": judge.examine(policy).evidence._asdict()}
         found[label] |= {"truth": true_return(env, policy)}
         found[label] |= {"d3rlpy": d3rlpy_value(logs, policy, options.peers)}
-        print(name, label, json.dumps(found[label]), file=sys.stderr, flush=True)
+        print(name, label, json.dumps(found[label]), flush=True)
     return found
 
 
@@ -174,12 +173,13 @@ def regrets(rows: dict[str, dict]) -> list[float]:
     return [100 * (best - x["truth"]) / abs(x["logged"]) for x in (ours, theirs, rows[CLONE])]
 
 
-def table(folder: Path) -> list[str]:
-    heading = ["Task", "Worse, called better", "Better, called so", "Verdicts right"]
-    heading += ["Intervals right", "The same, with a verdict", "Regret", "d3rlpy's", "Cloning's"]
-    lines = [heading, ["---"] * len(heading)]
+def table(folder: Path) -> list[dict[str, str]]:
+    heading = ["Task", "Worse, but called better", "Better, and called so", "Verdicts right"]
+    heading += ["Intervals right", "Of those with a verdict", "Regret", "d3rlpy's", "Cloning's"]
+    lines = []
     for title, names in {"Tuning": TUNING, "Held apart": HELD_APART}.items():
-        every, losses = [], []
+        every: list[dict] = []
+        losses = []
         for name in names:
             stored = json.loads((folder / f"{name}.json").read_text())
             rows = {label: x | decide(Evidence(**x["evidence"])) for label, x in stored.items()}
@@ -187,21 +187,24 @@ def table(folder: Path) -> list[str]:
             losses.append(regrets(rows))
             lines.append([name, *counts([*rows.values()]), *(f"{x:.0f}%" for x in losses[-1])])
         lines.append([f"**{title}**", *counts(every), *(f"{x:.0f}%" for x in np.mean(losses, 0))])
-    return [f"| {' | '.join(cells)} |" for cells in lines]
+    return [dict(zip(heading, cells, strict=True)) for cells in lines]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--policies", type=Path, default=Path("."))
     parser.add_argument("--out", type=Path, default=Path("runs/verdicts"))
-    parser.add_argument("--peers", type=Path, default=Path("~/.cache/onefile-rl/peers"))
+    parser.add_argument("--peers", type=Path, default=PEERS)
     options = parser.parse_args()
     torch.set_num_threads(1)
     options.out.mkdir(parents=True, exist_ok=True)
     for name in TUNING | HELD_APART:
         if not (path := options.out / f"{name}.json").exists():
-            files.write(path, study(name, options))
-    print("\n".join(table(options.out)))
+            with contextlib.redirect_stdout(sys.stderr):
+                files.write(path, study(name, options))
+    printed = Table(hardware(threads=1))
+    for row in table(options.out):
+        printed.add(row)
 
 
 if __name__ == "__main__":

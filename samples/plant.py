@@ -3,8 +3,8 @@
     python samples/plant.py plant.csv
 
 A heated tank is run in batches of 100 minutes. A valve lets in cold feed, and product leaves faster
-when the tank is fuller. Profit is highest at a level of 2 m and 70 °C, less the cost of heating. The
-operators are cautious and a little erratic, and keep the tank too cool.
+when the tank is fuller. Profit is highest at a level of 2 m and 70 °C, less the cost of heating.
+The operators are cautious and a little erratic, and keep the tank too cool.
 """
 
 import argparse

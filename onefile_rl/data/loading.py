@@ -124,6 +124,8 @@ def find_task(name: str, path: Path | None, goals: bool) -> tuple[Make, Spaces]:
         return make, read_spaces(make)
     if not path:
         raise UserError(f"--env {name} needs --dataset FILE")
+    if minari.find(path):
+        raise UserError(f"{path} is a Minari dataset, which has its own task; give its id as --env")
     with reading(path):
         task: Any = logs.Logged(path)
     spaces = from_data(task.task_space.shape[0], task.action_space.low, task.action_space.high)

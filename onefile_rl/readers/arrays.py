@@ -23,7 +23,7 @@ FLAGS = ("terminals", "timeouts", "episode_terminals")
 SPELLINGS = {"terminals": "terminations", "timeouts": "truncations"}  # D4RL's, and Gymnasium's
 DAMAGE = (OSError, LookupError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 CONVERT = "`python tools/convert.py FILE` describes a file, and converts other layouts"
-TABLES = (".csv", ".tsv", ".txt", ".parquet")
+TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 CHECK_ENV = "Check --env, or give --env none if you have no simulator"
 NO_DATA = "add --dataset FILE, or use a name such as pen-human-v1"
 

@@ -105,6 +105,8 @@ class Collector:
         self.finished: list[tuple[int, Json]] = []
         self.progress = Progress([Episode() for _ in range(copies)])
         seeding = spaces["seeding"]
+        if seeding is None:
+            make()  # which says that there is no simulator, before any offline training
         self.progress.exact = seeding == "seed" or (seeding == "global" and not subprocesses)
         self.stays_open = False  # while an evaluation plays in a copy of its own
         if seeding != "none":

@@ -8,10 +8,10 @@ import numpy as np
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction, arg
 
 from onefile_rl.messages import UserError
+from onefile_rl.readers.arrays import TABLES
 
 Table = dict[str, np.ndarray]  # arrays with a row for each step
 PARQUET = (".parquet", ".pq")
-TABLES = (".csv", ".tsv", ".txt", *PARQUET)
 FOR_ANY = {"source", "out", "overwrite", "horizon", "action_low", "action_high"}
 FOR_TABLES = {"episode", "time", "actions", "reward", "terminal", "observations", "ignore"}
 FOR_TABLES |= {"max_gap", "date_order", "decimal"}

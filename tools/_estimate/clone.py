@@ -1,4 +1,4 @@
-"""A copy of whoever made the logs, noise and all. Its true return is known, so it tests the models."""
+"""A copy of whoever made the logs, noise and all. Its return is known, so it tests the models."""
 
 import torch
 from torch import Tensor, nn

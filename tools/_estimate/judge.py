@@ -12,7 +12,6 @@ from .episodes import Actor, Episodes
 from .model import Imagined, Models
 from .verdict import Evidence
 
-
 UPDATES = 3000  # of each network
 
 

@@ -1,12 +1,14 @@
 """From the estimators' evidence to a verdict. benchmarks/verdicts.py tests these thresholds."""
 
+import math
 from typing import NamedTuple
 
 from onefile_rl.files import Json
 
-MISS_OF_SPREAD = 0.5
-MISS_OF_GAIN = 0.5
-STRAYS = 0.02
+VERDICTS = ("better", "unclear", "worse")
+MISS_OF_SPREAD = 0.5  # an estimator may miss the logs' return by this share of the returns' spread,
+MISS_OF_GAIN = 0.25  # or by this share of the difference that it finds
+STRAYS = 0.1  # the most steps, as a share, at which the models may disagree unusually
 
 
 class Evidence(NamedTuple):
@@ -24,13 +26,62 @@ class Evidence(NamedTuple):
 
 
 def decide(found: Evidence) -> Json:
+    """The verdict and its reason, with the returns of an episode."""
     margin = 2 * found.error + abs(found.miss)
     estimate = found.logged + found.gain
-    return dict(
-        logged=found.logged,
-        estimate=estimate,
-        low=estimate - margin,
-        high=estimate + margin,
-        verdict="unclear",
-        reason="",
+    result = dict(logged=found.logged, estimate=estimate)
+    result |= dict(low=estimate - margin, high=estimate + margin)
+    if reason := doubt(found, margin):
+        return result | dict(verdict="unclear", reason=reason)
+    verdict, more = ("better", "more") if found.gain > 0 else ("worse", "less")
+    reason = (
+        f"Both estimators get the logs' own return right, both find that the policy earns {more}, "
+        "and it stays in situations that the logs cover."
     )
+    return result | dict(verdict=verdict, reason=reason)
+
+
+def doubt(found: Evidence, margin: float) -> str | None:
+    """Each test is written so that NaN fails it."""
+    if not is_near(found.miss, found.spread, found.gain):
+        return (
+            f"The learned models miss the logs' own return by {abs(found.miss):.3g}, so they "
+            "cannot be trusted with another policy's. More logs may help, or more of the state."
+        )
+    if not is_near(found.fqe_miss, found.fqe_spread, found.fqe_gain):
+        return (
+            "Fitted Q evaluation misses the logs' own return, so it cannot be trusted with another "
+            "policy's. More logs may help, or more of the state."
+        )
+    if not found.strays <= STRAYS:
+        return (
+            f"The policy leaves what the logs cover: the models disagree at {found.strays:.0%} of "
+            f"its steps, against {found.clone_strays:.0%} for a copy of the logs' own policy. "
+            "Try one that stays nearer to the logged actions."
+        )
+    if not abs(found.gain) > margin:
+        return "Its difference from the logs is within the uncertainty of the estimate."
+    if not found.gain * found.fqe_gain > 0:
+        return "The two estimators disagree on whether the policy gains or loses."
+    if found.gain > 0 and not found.is_fair:
+        return (
+            "It seems better, but only on the rows that trained it, which flatter it. "
+            "Train it again with --reserve 0.3."
+        )
+    return None
+
+
+def is_near(miss: float, spread: float, gain: float) -> bool:
+    return abs(miss) <= max(MISS_OF_SPREAD * spread, MISS_OF_GAIN * abs(gain))
+
+
+def figures(result: Json) -> list[str]:
+    """The logged return, the estimate and its ends, to two digits of the interval's width."""
+    width = result["high"] - result["low"]
+    digits = max(0, 1 - math.floor(math.log10(width))) if 0 < width < math.inf else 2
+    return [f"{result[key]:,.{digits}f}" for key in ("logged", "estimate", "low", "high")]
+
+
+def describe(result: Json) -> str:
+    logged, estimate, low, high = figures(result)
+    return f"Its estimated return is {estimate} ({low} to {high}), and the logs have {logged}."

@@ -10,9 +10,9 @@ import numpy as np
 
 from onefile_rl.messages import UserError, nearest
 
-from . import comparison, formats, labels, plots, published, results, tables, tuning
+from . import comparison, formats, labels, plots, published, results, tables, tuning, verdicts
 from .formats import Table
-from .runs import Run, group
+from .runs import UNSCORED, Run, group
 
 
 def rescore(runs: list[Run], rule: str, last: int) -> str:
@@ -74,15 +74,18 @@ class Report:
         if not (found or self.problems):
             raise UserError(f"there are no run folders under {options.folder}")
         final = options.score == "final"  # which is the only score that needs no log
-        self.scored = [run for run in found if final or not run.damage]
+        counted = [run for run in found if final or not run.damage]
+        self.scored = [run for run in counted if run.kind != UNSCORED]
         self.scoring = "" if final else rescore(self.scored, options.score, options.last)
         self.choose_and_name()
         self.lay_out()
+        if judged := verdicts.tables(counted):
+            self.chapters["Estimates from logs"] = [*judged]
         state = "damaged" if final else "unreadable"
         for run in found:  # only now, since drawing a metric can bring damage to light
             if run.damage:
                 self.problems.append(results.damage(state, options.folder, run.damage, run.entry))
-        self.notes = describe(self.scored, self.problems) + self.remarks()
+        self.notes = describe(counted, self.problems) + self.remarks()
 
     def choose_and_name(self) -> None:
         options, runs, seeds = self.options, self.scored, self.options.tune_on

@@ -35,6 +35,7 @@ HUMAN = Kind("Human-normalised score")
 OWN = Kind("Normalised score")  # by the reference returns of a user's own task or data
 SUCCESS = Kind("Success rate", "success_rate", 2)
 RETURN = Kind("Return", "return_mean")  # its scale differs from task to task
+UNSCORED = Kind("No score")  # of a run with no simulator
 SCORES = dict(d4rl=D4RL, minari=MINARI, ogbench=OGBENCH, human=HUMAN, own=OWN)
 KINDS = (*SCORES.values(), SUCCESS, RETURN)
 
@@ -63,6 +64,8 @@ def reading(path: Path) -> Iterator[bytes]:
 def kind_of(result: Json, spaces: Json) -> Kind:
     """A task without a kind of score may still have one, from its successes or from the script."""
     kind = spaces["score_kind"] if "score_kind" in spaces else migration.score_kind(result)
+    if spaces.get("seeding", "seed") is None:
+        return UNSCORED
     if result.get("score") is not None and kind:
         return SCORES[kind]
     if result.get("success_rate") is not None:
@@ -106,7 +109,7 @@ class Run:
             self.weights = {key: identity.get(f"{key}_weights") for key in ("init", "pretrained")}
             self.changes = json.dumps(result.get("resumed_with_changes") or [])
             self.kind = kind_of(result, config.get("spaces", {}))
-            self.score = float(result[self.kind.key])
+            self.score = 0.0 if self.kind == UNSCORED else float(result[self.kind.key])
             if not math.isfinite(self.score):
                 raise Damaged(path, f"its {self.kind.key} is {self.score}")
             self.speed: float | None = result.get("steps_per_second")
@@ -114,7 +117,8 @@ class Run:
             last_step = int(result["steps"])
         self.damage: Damaged | None = None  # to its log, which leaves the final score standing
         evaluations = self.logged(f"eval/{self.kind.key}")
-        if not self.damage and max(evaluations, default=-1) < last_step:
+        is_short = self.kind != UNSCORED and max(evaluations, default=-1) < last_step
+        if is_short and not self.damage:
             self.damage = Damaged(folder / "metrics.jsonl", "it ends before the final evaluation")
         # A run that was evaluated again has two lines for its last step. The result's counts.
         self.evaluations = ({} if self.damage else evaluations) | {last_step: self.score}
