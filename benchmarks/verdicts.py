@@ -1,4 +1,4 @@
-"""How often is tools/estimate.py right? A study on six tasks whose simulators it never sees.
+"""How often is tools/estimate.py right? A study on eight tasks whose simulators it never sees.
 
     python benchmarks/verdicts.py --policies DIR --out runs/verdicts > results/verdicts.csv
 
@@ -33,8 +33,10 @@ from onefile_rl.tools._record.policies import StoredPolicy
 from onefile_rl.tools._scripts.shipped import find_script, load_script
 
 Controller = Callable[[np.ndarray, np.random.Generator], np.ndarray]
-TUNING = {"plant": 10_000, "Reacher-v5": 10_000, "hopper": 50_000}  # with the rows of their logs
-HELD_APART = {"Pendulum-v1": 20_000, "halfcheetah": 50_000, "walker2d": 50_000}
+# The tasks, with the rows of their logs
+TUNING = {"plant": 10_000, "Pendulum-v1": 20_000, "Reacher-v5": 10_000, "hopper": 50_000}
+HELD_APART = {"InvertedPendulum-v5": 10_000, "MountainCarContinuous-v0": 20_000}
+HELD_APART |= {"halfcheetah": 50_000, "walker2d": 50_000}
 CLONE = "bc"
 POLICIES: dict[str, dict[str, Any]] = {  # from cautious to reckless, and one that is hardly trained
     CLONE: {},
@@ -67,12 +69,22 @@ def reach(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     )
 
 
+def balance(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return obs @ (0.1, 3, 0.1, 0.3) + rng.normal(0, 0.5, 1)
+
+
+def rock(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return 0.3 * np.sign(obs[1]) + rng.normal(0, 0.7, 1)
+
+
 def open_task(name: str, policies: Path) -> tuple[gym.Env, Controller]:
     if name == "plant":
         return plant.Plant(), plant.operator
     env = tasks.make_env(name)
-    if name in ("Pendulum-v1", "Reacher-v5"):
-        return env, swing_up if name == "Pendulum-v1" else reach
+    controllers = {"Pendulum-v1": swing_up, "Reacher-v5": reach, "InvertedPendulum-v5": balance}
+    controllers["MountainCarContinuous-v0"] = rock
+    if name in controllers:
+        return env, controllers[name]
     stored = StoredPolicy(policies / f"{name}-medium.npz")
     return env, lambda obs, rng: stored.act(obs, rng.normal(size=stored.action_dim))
 

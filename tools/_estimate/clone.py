@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from .episodes import Episodes
 
-PARTS = 4  # Gaussians in a mixture, since operators differ and actions pile up at their bounds
+PARTS = 4  # Gaussians in a mixture, since operators differ
 WIDTH = 128
 BATCH_SIZE = 256
 
@@ -17,9 +17,9 @@ class Clone(nn.Module):
         self.size = logs.action.shape[1]
         self.net = nn.Sequential(
             nn.Linear(logs.obs.shape[1], WIDTH),
-            nn.SiLU(),
+            nn.ReLU(),
             nn.Linear(WIDTH, WIDTH),
-            nn.SiLU(),
+            nn.ReLU(),
             nn.Linear(WIDTH, PARTS * (1 + 2 * self.size)),
         )
 
@@ -35,7 +35,11 @@ class Clone(nn.Module):
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
         for rows in torch.randint(len(logs.obs), (updates, BATCH_SIZE)):
             log_prob, mean, std = self(logs.obs[rows])
-            log_density = -((logs.action[rows, None] - mean) / std).square() / 2 - std.log()
+            action = logs.action[rows, None]
+            z = (action - mean) / std
+            # An action at a bound stands for all beyond it, as when a valve is fully open
+            beyond = torch.special.log_ndtr(-action * z)
+            log_density = beyond.where(action.abs() > 0.999, -z.square() / 2 - std.log())
             optimizer.zero_grad()
             (-(log_prob + log_density.sum(-1)).logsumexp(1).mean()).backward()
             optimizer.step()
