@@ -19,6 +19,7 @@ from onefile_rl.messages import UserError
 from onefile_rl.samples import plant
 from onefile_rl.tools import estimate, play, report
 from onefile_rl.tools._estimate import fqe
+from onefile_rl.tools._estimate.clone import Clone
 from onefile_rl.tools._estimate.episodes import Actor, Episodes
 from onefile_rl.tools._estimate.judge import Judge
 from onefile_rl.tools._estimate.model import Models
@@ -133,14 +134,23 @@ def test_a_wrong_start_is_told_the_right_one(name, flags, message):
 
 @pytest.mark.parametrize(
     ("lengths", "prize", "terminal"),
-    [((10,) * 60, 0, False), ((10,) * 60, 20, False), ((10,) * 60, 20, True), ((600,), 0, False)],
-    ids=["plain", "paid when cut", "paid at a timed end", "one unbroken log"],
+    [((1,) * 300, 0, False), ((10,) * 60, 20, False), ((10,) * 60, 20, True), ((600,), 0, False)],
+    ids=["separate decisions", "paid when cut", "paid at a timed end", "one unbroken log"],
 )
 def test_the_models_give_a_known_return_in_the_users_units(lengths, prize, terminal):
     arrays = steering(lengths, prize, terminal)
     found = Judge(episodes_of(arrays), updates=200).examine(Steady(47)).evidence
     assert found.logged == pytest.approx(arrays["rewards"].sum() / len(lengths))
     assert found.logged + found.gain == pytest.approx(4.7 * lengths[0] + prize, rel=0.03)
+
+
+def test_logs_whose_actions_never_vary_in_one_situation_cover_no_other_action():
+    arrays = steering((10,) * 60)
+    arrays["actions"] = 40 + 10 * (arrays["observations"][:, 0] - 1000)
+    episodes = episodes_of(arrays)
+    clone = Clone(episodes)
+    clone.fit(200)
+    assert clone.untried(episodes.action) < 0.01 and clone.untried(episodes.action + 0.2) > 0.9
 
 
 def test_fitted_q_evaluation_gives_a_known_discounted_return():
@@ -151,7 +161,7 @@ def test_fitted_q_evaluation_gives_a_known_discounted_return():
     assert fqe.discounted_returns(episodes).mean() == pytest.approx(4.0 * 4, rel=0.02)
 
 
-SOUND = Evidence(True, 100, 10, 30, 2, 1, 5, 10, 0.5, 0.01, 0.01)
+SOUND = Evidence(True, 100, 10, 30, 2, 1, 5, 10, 0.5, 0.01, 0.01, 0)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +174,7 @@ SOUND = Evidence(True, 100, 10, 30, 2, 1, 5, 10, 0.5, 0.01, 0.01)
         (dict(miss=-20), "unclear", "models miss the logs' own return by 20"),
         (dict(fqe_miss=8), "unclear", "Q evaluation misses"),
         (dict(strays=0.4), "unclear", "40% of its steps"),
+        (dict(untried=0.9), "unclear", "hardly ever tried"),
         (dict(is_fair=False), "unclear", "--reserve"),
         *[({key: math.nan}, "unclear", "") for key in ("gain", "error", "miss", "fqe_gain")],
     ],

@@ -43,6 +43,8 @@ def archive(root: Path, out: Path, /) -> None:
             content = (run.folder / name).read_bytes()
             record = json.loads(content, object_hook=lambda part: without_local_paths(part, root))
             write(folder / name, f"{json.dumps(record)}\n".encode())
+        if (estimate := run.folder / "estimate.json").exists():
+            write(folder / estimate.name, estimate.read_bytes())
         if not run.damage:  # a damaged log stays behind, so that the archive's report misses it too
             lines = (run.folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)
             write(folder / "metrics.jsonl", b"".join(line for line in lines if b'"eval/' in line))

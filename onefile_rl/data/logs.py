@@ -12,6 +12,7 @@ from ..readers.arrays import opened, stored_array
 RESERVE = 0.3  # the share of episodes that is kept back by default
 FEWEST = 10  # episodes. Any fewer are too few to share out whole,
 STRETCHES = 50  # and are cut into about this many stretches, which stand in for episodes
+LONGEST = 1000  # rows, about, in a stretch. Episodes of over twice that are always cut.
 
 
 class Logged(gym.Env):
@@ -36,10 +37,10 @@ class Logged(gym.Env):
 def stretches(
     lengths: np.ndarray, returns: np.ndarray, reward: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The lengths and returns of the episodes, or of stretches of them if they are few."""
-    if len(lengths) >= FEWEST:
+    """The lengths and returns of the episodes, or of stretches of them if they are few or very long."""
+    if len(lengths) >= FEWEST and lengths.max() <= 2 * LONGEST:
         return lengths, returns
-    counts = np.maximum(1, lengths // max(lengths.sum() // STRETCHES, 10))
+    counts = np.maximum(1, lengths // np.clip(lengths.sum() // STRETCHES, 10, LONGEST))
     pairs = zip(lengths, counts, strict=True)
     lengths = np.concatenate([np.diff(np.linspace(0, n, k + 1, dtype=int)) for n, k in pairs])
     return lengths, np.add.reduceat(reward, lengths.cumsum() - lengths, dtype=float)

@@ -139,6 +139,6 @@ def check(path: Path, flags: list[str]) -> Iterator[str]:
                 yield f"slow  {title}: {reason}"
             except UserError as error:
                 if each in COMPARISONS and not checker.task_repeats():
-                    yield f"skip  {title}: the task does not repeat an episode under one seed"
+                    yield f"skip  {title}: there is no task that repeats an episode under one seed"
                 else:
                     yield f"FAIL  {title}: {error}"

@@ -21,6 +21,8 @@ class Episodes:
         columns = {name: torch.from_numpy(column) for name, column in dataset.columns.items()}
         self.obs, self.action, self.reward = columns["obs"], columns["action"], columns["reward"]
         self.next_obs, self.terminal = columns["next_obs"], columns["terminal"]
+        if dataset.lengths.max() == 1:  # separate decisions, with nothing that follows them
+            self.terminal = torch.ones_like(self.terminal)
 
         # The clock ends an episode that is cut, and also those that all stop at the longest length
         ends = dataset.lengths.cumsum() - 1

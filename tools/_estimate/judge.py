@@ -28,9 +28,9 @@ class Judge:
         torch.manual_seed(0)
         self.models = Models(logs)
         self.models.fit(updates)
-        clone = Clone(logs)
-        clone.fit(updates)
-        self.cloned = self.models.imagine(clone)
+        self.clone = Clone(logs)
+        self.clone.fit(updates)
+        self.cloned = self.models.imagine(self.clone)
         self.logged_values = fqe.first_values(logs, logs.action, updates)
 
     def gain(self, imagined: Imagined) -> tuple[float, float]:
@@ -65,5 +65,6 @@ class Judge:
             fqe_miss=float((self.logged_values - discounted[logs.fitted]).mean()),
             strays=imagined.strays,
             clone_strays=self.cloned.strays,
+            untried=self.clone.untried(actions),
         )
         return Finding(evidence, imagined, actions)

@@ -52,7 +52,8 @@ class Models(nn.Module):
     def __init__(self, logs: Episodes) -> None:
         super().__init__()
         self.logs = logs
-        change = (logs.next_obs - logs.obs)[logs.has_next > 0]
+        change = logs.next_obs - logs.obs
+        change = change[logs.has_next > 0] if logs.has_next.sum() > 1 else change
         self.mean = torch.cat([change.mean(0), logs.reward.mean()[None]])
         self.std = torch.cat([change.std(0), logs.reward.std()[None]])
         self.low, self.high = widened(logs.obs)

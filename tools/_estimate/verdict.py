@@ -9,6 +9,7 @@ VERDICTS = ("better", "unclear", "worse")
 MISS_OF_SPREAD = 0.5  # an estimator may miss the logs' return by this share of the returns' spread,
 MISS_OF_GAIN = 0.25  # or by this share of the difference that it finds
 STRAYS = 0.1  # the most steps, as a share, at which the models may disagree unusually
+UNTRIED = 0.5  # the most logged situations, as a share, in which its action may be an untried one
 
 
 class Evidence(NamedTuple):
@@ -23,6 +24,7 @@ class Evidence(NamedTuple):
     fqe_miss: float
     strays: float  # the share of imagined steps at which the models disagree unusually
     clone_strays: float  # the same for the copy
+    untried: float  # the share of logged situations in which its action is one that nobody tried
 
 
 def decide(found: Evidence) -> Json:
@@ -58,6 +60,11 @@ def doubt(found: Evidence, margin: float) -> str | None:
             f"The policy leaves what the logs cover: the models disagree at {found.strays:.0%} of "
             f"its steps, against {found.clone_strays:.0%} for a copy of the logs' own policy. "
             "Try one that stays nearer to the logged actions."
+        )
+    if not found.untried <= UNTRIED:
+        return (
+            f"In {found.untried:.0%} of the logged situations, the policy takes an action that was "
+            "hardly ever tried there, so the logs cannot show what it does."
         )
     if not abs(found.gain) > margin:
         return "Its difference from the logs is within the uncertainty of the estimate."
