@@ -6,6 +6,7 @@ from typing import NamedTuple
 from onefile_rl.files import Json
 
 VERDICTS = ("better", "unclear", "worse")
+ERRORS = 2.8  # on each side of an estimate: Student's t for 95%, with five models
 MISS_OF_SPREAD = 0.5  # an estimator may miss the logs' return by this share of the returns' spread,
 MISS_OF_GAIN = 0.25  # or by this share of the difference that it finds
 STRAYS = 0.1  # the most steps, as a share, at which the models may disagree unusually
@@ -29,7 +30,7 @@ class Evidence(NamedTuple):
 
 def decide(found: Evidence) -> Json:
     """The verdict and its reason, with the returns of an episode."""
-    margin = 2 * found.error + abs(found.miss)
+    margin = ERRORS * found.error + abs(found.miss)
     estimate = found.logged + found.gain
     result = dict(logged=found.logged, estimate=estimate)
     result |= dict(low=estimate - margin, high=estimate + margin)
