@@ -37,7 +37,7 @@ class Logged(gym.Env):
 def stretches(
     lengths: np.ndarray, returns: np.ndarray, reward: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The lengths and returns of the episodes, or of stretches of them if they are few or very long."""
+    """The episodes' lengths and returns, or those of stretches if they are few or very long."""
     if len(lengths) >= FEWEST and lengths.max() <= 2 * LONGEST:
         return lengths, returns
     counts = np.maximum(1, lengths // np.clip(lengths.sum() // STRETCHES, 10, LONGEST))
