@@ -178,7 +178,7 @@ def test_a_csv_and_a_damaged_or_pickled_npz_are_refused():
     Path("cut.npz").write_bytes(whole[:2000])
     Path("zeroed.npz").write_bytes(whole[:500] + bytes(200) + whole[700:])
     messages = {
-        "data.csv": "not an HDF5 or .npz",
+        "data.csv": "it is a table",
         "pickled.npz": "Object arrays",
         "cut.npz": "cut short",
     }

@@ -176,7 +176,8 @@ def test_an_interrupted_run_finishes_with_its_own_settings(index, release, name,
         at_switch = read_json(whole / "result.json").get("offline_return_mean", 0)
         assert result.get("offline_return_mean", 0) == pytest.approx(at_switch, rel=0.01)
     if release == THIRD or name not in (PPO, HER):  # earlier, those began new episodes
-        share = 0.2 if (release, name) == (FIRST, REBRAC) else 0.01  # its update's order differed
+        # The first ReBRAC's update had another order, and DT drew other dropout masks
+        share = 0.2 if (release, name) == (FIRST, REBRAC) or name == "offline/dt.py" else 0.01
         assert distance(goal, weights(folder)) < share * distance(goal, halfway)
 
 

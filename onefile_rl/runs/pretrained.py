@@ -49,7 +49,9 @@ def check(args: Any, source: Json, online_flags: Iterable[str]) -> int:
     steps = result["steps"]
     if result.get("offline_steps", steps) != steps:
         raise UserError(f"--pretrained {folder} has online steps; give a run that has none")
-    if config["args"].keys() - settings(args).keys():
+    if config["args"].get("reserve"):
+        raise UserError(f"--pretrained {folder} reserved some data; give a run that did not")
+    if config["args"].keys() - settings(args).keys() - {"reserve"}:
         raise UserError(f"--pretrained {folder} is a run of {config['script']}, another method")
 
     ours = identify(args, source, {})
