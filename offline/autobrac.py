@@ -322,6 +322,9 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     like = runs.earlier_spaces(args)
     dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
+    if args.env == "none" and dataset.lengths.sum() < 50_000:
+        # Full-size critics would memorise so few rows, and τ would leave only cloning
+        args = runs.fill(args, hidden_dim=64, steps=4000)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

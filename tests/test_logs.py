@@ -85,6 +85,14 @@ def test_every_offline_script_trains_without_a_simulator_and_can_be_judged(name,
     assert torch.equal(taken[:, 0].nonzero()[:, 0], episodes.rows(episodes.fitted))
 
 
+def test_autobrac_is_narrow_on_small_logs_unless_told_otherwise():
+    write_hdf5("logs.hdf5", steering())
+    module = script("offline/autobrac.py")
+    module.train(module.Args(**NONE, steps=2, run_dir="run"))
+    settings = read_json(Path("run/result.json"))["args"]
+    assert (settings["hidden_dim"], settings["steps"]) == (64, 2)
+
+
 def test_the_estimators_learn_from_just_the_episodes_that_training_left_out():
     episodes = episodes_of(steering())
     trained = data.load("none", "logs.hdf5", reserve=None).columns["obs"][:, 1]
