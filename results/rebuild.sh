@@ -24,6 +24,7 @@ report maze2d --published BC IQL ReBRAC --name bc BC --name iql IQL --name rebra
 report maze2d-controls
 report halfcheetah
 report on-policy --baseline ppo_continuous
+report on-policy-full --baseline ppo_continuous
 report sac
 report walker2d
 report goals --baseline gcbc

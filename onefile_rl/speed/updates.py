@@ -132,7 +132,7 @@ class Update:
         self.versions = {id(x): version(x) for x in self.captured.tensors()} | self.versions
         before = host_generators()
         if self.compiled and self.calls.total() == 1:
-            say("compiling the update, which takes up to a minute the first time")
+            say("compiling the update, which can take a minute the first time")
         metrics = self.run(variant)
         if self.graphed and host_generators() != before:
             self.stop_graphing("the update draws from NumPy's or Python's generator")
