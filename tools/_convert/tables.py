@@ -144,7 +144,7 @@ def doubts(episodes: Episodes, names: list[str]) -> Iterator[str]:
     if len(lengths) < ENOUGH:
         horizon = lengths.sum() // (2 * ENOUGH)
         remedy = f" To cut the log into more, add --horizon {horizon}." if horizon >= 10 else ""
-        yield f"Episodes: only {len(lengths)}. Judging a policy needs about {ENOUGH}.{remedy}"
+        yield f"Episodes: only {len(lengths)}. A verdict is surest from about {ENOUGH}.{remedy}"
     if singles := (lengths == 1).sum():
         yield f"Episodes of a single row: {singles:,}. Check --episode, --terminal and --max-gap."
     columns = [*obs.T, *episodes.steps["actions"].T, episodes.steps["rewards"]]
