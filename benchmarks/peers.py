@@ -30,6 +30,25 @@ def ppo(device: str) -> Work:
     return learning(PPO("MlpPolicy", env, clip_range_vf=0.2, seed=0, device=device), 2048)
 
 
+def ppo_discrete(device: str) -> Work:
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    env = make_vec_env("CartPole-v1", n_envs=4)
+    settings: dict[str, Any] = dict(n_steps=128, batch_size=128, n_epochs=4, learning_rate=2.5e-4)
+    settings |= dict(ent_coef=0.01, clip_range_vf=0.2)
+    return learning(PPO("MlpPolicy", env, seed=0, device=device, **settings), 512)
+
+
+def dqn(device: str) -> Work:
+    from stable_baselines3 import DQN
+
+    settings: dict[str, Any] = dict(buffer_size=10_000, batch_size=128, learning_rate=2.5e-4)
+    settings |= dict(train_freq=10, target_update_interval=500, exploration_initial_eps=0.05)
+    settings |= dict(policy_kwargs=dict(net_arch=[120, 84]))
+    return learning(DQN("MlpPolicy", "CartPole-v1", seed=0, device=device, **settings), 500)
+
+
 def sbx_ppo(device: str) -> Work:
     """The same defaults. sbx-rl does not clip the value loss."""
     from jax_baselines import check_backend
@@ -165,10 +184,9 @@ def wait() -> None:
 
 
 def main() -> None:
-    workloads = {
-        each.__name__: each
-        for each in (iql, td3_bc, awac, cql_continuous, dt, cql, ppo, sbx_ppo, sac, her)
-    }
+    offline = (iql, td3_bc, awac, cql_continuous, dt, cql)
+    online = (ppo, ppo_discrete, dqn, sbx_ppo, sac, her)
+    workloads = {each.__name__: each for each in (*offline, *online)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=workloads)
     parser.add_argument("--device", default="cpu")

@@ -23,6 +23,8 @@ TEN_MILLION = "ten-million-rows"
 CHEETAH = ("halfcheetah", "cheetah")
 PPO = ("online/ppo_continuous.py", "HalfCheetah-v5", None, 4096)
 BATCH = "--batch-size"
+EAGER = ("--no-compile",)  # as in a run of the default length
+LEARNING = (*EAGER, "--warmup-steps", "100", "--start-epsilon", "0.05")  # as in its second half
 WORKLOADS = {
     "iql": Workload("offline/iql.py", *CHEETAH, 160, (RELEASE, JAX, D3RLPY)),
     "td3_bc": Workload("offline/td3_bc.py", *CHEETAH, 160, (RELEASE, JAX, D3RLPY)),
@@ -39,6 +41,8 @@ WORKLOADS = {
     "sac": Workload(
         "online/sac_continuous.py", "HalfCheetah-v5", None, 100, (SB3,), ("--warmup-steps", "100")
     ),
+    "ppo_discrete": Workload("online/ppo_discrete.py", "CartPole-v1", None, 4096, (SB3,), EAGER),
+    "dqn": Workload("online/dqn.py", "CartPole-v1", None, 2000, (SB3,), LEARNING),
     "her": Workload("goal_conditioned/her_ddpg.py", "FetchReach-v4", None, 200, (RELEASE, SB3)),
     "cql": Workload(
         "atari/cql_atari.py", "breakout", "frames", 40, (RELEASE, D3RLPY), (BATCH, "32")

@@ -17,8 +17,9 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 from onefile_rl import runs
 from onefile_rl.tools._scripts.shipped import ROOT, SCRIPTS, load_script
 
-OFFLINE = [name for name in SCRIPTS if name.startswith("offline/")]
-ONLINE = [name for name in SCRIPTS if name.startswith("online/") and "/sac_" not in name]  # PPO's
+DISCRETE = [name for name in SCRIPTS if name.endswith(("_discrete.py", "qn.py"))]
+OFFLINE = [name for name in SCRIPTS if name.startswith("offline/") and name not in DISCRETE]
+ONLINE = [name for name in SCRIPTS if "po_" in name and "_continuous" in name]  # PPO's family
 ATARI = [name for name in SCRIPTS if name.startswith("atari/")]
 TC_IQL = "offline/tc_iql_adroit.py"
 FORKSERVER = multiprocessing.get_context("forkserver")
@@ -29,6 +30,7 @@ FORKSERVER.set_forkserver_preload(
 # Each is used where a script has the flag. There are enough steps to replay each of two graphs.
 SMALL = dict(hidden_dim=16, batch_size=32, steps=32, warmup_steps=2, device="cpu", log_every=1)
 SMALL |= dict(eval_every=16, eval_episodes=1, final_eval_episodes=1, eval_workers=1)
+SMALL |= dict(second_dim=16, update_every=1, target_every=8)
 SMALL |= dict(offline_steps=5, utd=2)  # so that most of a fine-tuning run is online
 ON_POLICY = dict(steps=512, eval_every=256, rollout_steps=64, epochs=2, num_minibatches=4)
 HINDSIGHT = dict(steps=400, eval_every=200, num_envs=1, updates_per_cycle=2, buffer_size=80)
@@ -58,12 +60,15 @@ def write_hdf5(path, arrays):
 def transitions(env, lengths=(40, 25, 40, 9, 31, 40)):
     """Random play, in D4RL's layout. Every second episode is said to end in a terminal."""
     rng = np.random.default_rng(0)
-    low, high = env.action_space.low.clip(-10, 10), env.action_space.high.clip(-10, 10)
+    space = env.action_space
     rows = []
     for k, length in enumerate(lengths):
         obs, _ = env.reset(seed=k)
         for t in range(length):
-            action = rng.uniform(low, high).astype(np.float32)
+            if hasattr(space, "n"):
+                action = rng.integers(space.n)
+            else:
+                action = np.float32(rng.uniform(space.low.clip(-10, 10), space.high.clip(-10, 10)))
             next_obs, reward, terminated, truncated, _ = env.step(action)
             last = terminated or truncated or t == length - 1
             rows.append((obs, action, reward, last and k % 2 == 1, last and k % 2 == 0))
@@ -98,9 +103,15 @@ def small(module, **overrides):
     """Settings for a tiny run of a script, with any data that it needs in the working folder."""
     names = {field.name for field in dataclasses.fields(module.Args)}
     settings = {name: value for name, value in SMALL.items() if name in names}
-    if "rollout_steps" in names:
+    is_discrete = "def only_allowed" in Path(module.__file__).read_text()
+    task = "CartPole-v1" if is_discrete else "Pendulum-v1"
+    if "episodic_life" in names:
+        settings |= dict(env="pong", batch_size=4, eval_max_frames=80)
+        if "rollout_steps" in names:
+            settings |= dict(num_envs=1, rollout_steps=8, epochs=1, steps=48)
+    elif "rollout_steps" in names:
         del settings["batch_size"]
-        settings |= ON_POLICY | dict(env="Pendulum-v1")
+        settings |= ON_POLICY | dict(env=task, num_envs=1)
     elif "goal_strategy" in names:
         settings |= HINDSIGHT
     elif "shards" in names:
@@ -108,7 +119,7 @@ def small(module, **overrides):
         if "dataset" not in overrides:
             settings["dataset"] = str(write_shard(Path("made-up"), atari_rows()))
     else:
-        settings["env"] = overrides.get("env", "Pendulum-v1")
+        settings["env"] = overrides.get("env", task)
         if "dataset" in names and "dataset" not in overrides:
             settings["dataset"] = "made-up.hdf5"
             with module.make_env(settings["env"]) as env:

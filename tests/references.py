@@ -36,7 +36,7 @@ def parameter(agent, key):
 
 def build(module, arrays, settings, *inputs):
     """An agent with the reference's width and initial weights."""
-    settings = settings | dict(hidden_dim=len(arrays["initial/actor/0/bias"]))
+    settings = settings | dict(hidden_dim=16, second_dim=16)
     agent = module.Agent(
         module.Args(**{k: v for k, v in settings.items() if hasattr(module.Args, k)}), *inputs
     )

@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -56,7 +57,7 @@ def test_a_script_is_short(name):
 
 
 def test_a_record_from_data_alone_serves_a_policy_in_numpy_and_in_pytorch():
-    spaces = spec.from_data(2, np.float32([0, -30]), np.float32([400, -10]))
+    spaces = spec.from_data(2, gym.spaces.Box(np.float32([0, -30]), np.float32([400, -10])))
     assert spaces.keys() == tasks.Spaces.__required_keys__ and spaces["seeding"] is None
     agent = torch.nn.Linear(1, 1)
     agent.act = lambda obs: obs

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import toy_tasks
-from helpers import ATARI, SCRIPTS, metrics, read_json, script, train
+from helpers import ATARI, DISCRETE, SCRIPTS, metrics, read_json, script, train
 from onefile_rl import runs
 
 HER = "goal_conditioned/her_ddpg.py"
+INNER = dict(Awkward=toy_tasks.Steer, AwkwardGoals=toy_tasks.Point, AwkwardPick=toy_tasks.Pick)
 
 
 class Awkward(gym.Wrapper):
@@ -42,13 +43,14 @@ class Awkward(gym.Wrapper):
         Awkward.is_open = False
 
 
-for name, inner in dict(Awkward=toy_tasks.Steer, AwkwardGoals=toy_tasks.Point).items():
+for name, inner in INNER.items():
     gym.register(f"{name}-v0", lambda inner=inner: Awkward(inner), max_episode_steps=6)
 
 
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ATARI])
 def test_seeds_and_episodes_differ(name):
     chosen = dict(env="AwkwardGoals-v0" if name == HER else "Awkward-v0")
+    chosen |= dict(env="AwkwardPick-v0") if name in DISCRETE else {}
     chosen |= dict(eval_workers=3, final_eval_episodes=6)
     one, other = (train(name, f"seed{seed}", seed=seed, **chosen) for seed in (1, 2))
 

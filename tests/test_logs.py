@@ -80,7 +80,7 @@ def test_every_offline_script_trains_without_a_simulator_and_can_be_judged(name,
     assert capsys.readouterr().out.endswith("next: python tools/estimate.py run\n")
     models = Models(episodes).requires_grad_(False)
     actor = Actor(script(name).load_policy(run), episodes)
-    assert np.isfinite(models.imagine(actor).returns).all()
+    assert np.isfinite(models.imagine(actor, lambda _: None).returns).all()
     taken = actor.on_logs(episodes.fitted)
     assert torch.equal(taken[:, 0].nonzero()[:, 0], episodes.rows(episodes.fitted))
 

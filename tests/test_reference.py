@@ -111,6 +111,90 @@ def test_online_update(name, as_compiled, monkeypatch):
     )
 
 
+DISCRETE_SPACES = dict(obs_dim=5, actions=4)
+
+
+def discrete_data(arrays):
+    data = {key: value.float() for key, value in section(arrays, "data").items()}
+    allowed = torch.ones(len(data["obs"]), 4, dtype=torch.bool)
+    data |= dict(action=data["action"].long(), mask=allowed, next_mask=allowed)
+    return data | dict(returns=data.get("return"))
+
+
+def batch_of(module, data, rows):
+    return module.Batch(*[data[name][rows] for name in module.Batch._fields])
+
+
+def as_rollout(module, arrays, data):
+    """With the next value of each step. Row 4t + i is step t of copy i."""
+    ends = data["terminal"].view(16, 4) > 0
+    known = dict(reward=data["reward"].view(16, 4), terminated=ends, ended=ends)
+    next_value = torch.cat([data["value"][4:], arrays["last/value"].float()]).view(16, 4)
+    return module.Rollout(**dict.fromkeys(module.Rollout._fields) | known), next_value
+
+
+def test_discrete_ppo():
+    module, arrays = script("online/ppo_discrete.py"), reference("ppo_discrete")
+    data = discrete_data(arrays)
+    agent = build(module, arrays, dict(lr=1e-2, normalize=False), DISCRETE_SPACES)
+    rollout, next_value = as_rollout(module, arrays, data)
+    advantage = module.gae(agent.args, rollout, data["value"].view(16, 4), next_value)
+    np.testing.assert_allclose(advantage.flatten(), data["advantage"], **TOLERANCE)
+    compare(agent, arrays, lambda _, rows: agent.update(batch_of(module, data, rows)))
+
+
+def test_ppo_on_atari_has_the_same_losses_and_advantages():
+    """Its encoder is swapped for the reference's two networks."""
+    module, arrays = script("atari/ppo_atari.py"), reference("ppo_discrete")
+    data = discrete_data(arrays)
+    small = build(script("online/ppo_discrete.py"), arrays, dict(lr=1e-2), DISCRETE_SPACES)
+    agent = module.Agent(module.Args(hidden_dim=1, clip_coef=0.2, value_clip=0.2), 4)
+    agent.encoder, agent.actor, agent.value = nn.Identity(), small.actor, small.value
+    agent.optimizer = speed.adam(agent.parameters(), 1e-2, eps=1e-5)
+    rollout, next_value = as_rollout(module, arrays, data)
+    advantage = module.gae(
+        agent.args, rollout._replace(value=data["value"].view(16, 4)), next_value
+    )
+    np.testing.assert_allclose(advantage.flatten(), data["advantage"], **TOLERANCE)
+    compare(agent, arrays, lambda _, rows: agent.update(batch_of(module, data, rows)))
+
+
+@pytest.mark.parametrize("as_compiled", [False, True])
+def test_pqn(as_compiled, monkeypatch):
+    module, arrays = script("online/pqn.py"), reference("pqn")
+    data = discrete_data(arrays)
+    agent = build(module, arrays, dict(lr=1e-2, normalize=False), DISCRETE_SPACES)
+    returns = module.lambda_returns(agent.args, *as_rollout(module, arrays, data))
+    np.testing.assert_allclose(returns.flatten(), data["returns"], **TOLERANCE)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: as_compiled)
+    compare(agent, arrays, lambda _, rows: agent.update(batch_of(module, data, rows)))
+    assert agent.greedy()(arrays["eval/obs"].numpy()).tolist() == arrays["eval/action"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "copies"), [("online/dqn", [3]), ("offline/cql_discrete", [0, 4])]
+)
+def test_q_learning_with_a_target(name, copies):
+    module, arrays = script(f"{name}.py"), reference(name.split("/")[1])
+    data = discrete_data(arrays)
+    settings = dict(lr=3e-3, normalize=False, alpha=0.5, cosine=False)
+    if name == "online/dqn":
+        data["terminal"] = data["terminal"] > 0
+        agent = build(module, arrays, settings, DISCRETE_SPACES)
+    else:
+        agent = build(module, arrays, settings, batch_of(module, data, slice(None)))
+
+    def update(k, rows):
+        metrics = agent.update(batch_of(module, data, rows))
+        if k in copies:
+            agent.renew_target()
+        return metrics
+
+    compare(agent, arrays, update)
+    act = getattr(agent, "act", None) or agent.act_from
+    assert act(arrays["eval/obs"].float()).tolist() == arrays["eval/action"].tolist()
+
+
 class FixedHeads(nn.Module):
     def __init__(self, *outputs):
         super().__init__()

@@ -11,12 +11,13 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import toy_tasks
-from helpers import ATARI, SCRIPTS, read_json, script, train, transitions, write_hdf5
+from helpers import ATARI, DISCRETE, SCRIPTS, read_json, script, train, transitions, write_hdf5
 from onefile_rl import data, tasks
 from onefile_rl.tools import play
 
 HER = "goal_conditioned/her_ddpg.py"
 IN_FLOAT32 = ("online/sac_continuous.py", HER)  # whose buffers hold raw observations
+INNER = dict(Gauges=toy_tasks.Steer, GoalGauges=toy_tasks.Point, PickGauges=toy_tasks.Pick)
 UNITS = dict(scale=np.ones(3), offset=np.zeros(3))  # of the task's columns, as the test sets them
 
 
@@ -39,13 +40,14 @@ class Gauges(gym.ObservationWrapper):
         return in_units(np.append(obs.astype(float), 0.5))
 
 
-for name, inner in dict(Gauges=toy_tasks.Steer, GoalGauges=toy_tasks.Point).items():
+for name, inner in INNER.items():
     gym.register(f"{name}-v0", lambda inner=inner: Gauges(inner), max_episode_steps=10)
 
 
 def actions_after_training(name, scale, offset):
     UNITS.update(scale=np.array(scale), offset=np.array(offset))
     chosen = dict(env="GoalGauges-v0" if name == HER else "Gauges-v0", eval_every=0)
+    chosen |= dict(env="PickGauges-v0", lr=0.01) if name in DISCRETE else {}
     chosen |= dict(steps=40) if name == HER else {}
     chosen |= dict(steps=128) if "rollout_steps" in vars(script(name).Args) else {}
     policy = script(name).load_policy(train(name, tempfile.mkdtemp(dir="."), **chosen))

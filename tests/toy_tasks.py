@@ -107,3 +107,42 @@ class Point(gym.Env):
 
 
 gym.register("Point-v0", Point, max_episode_steps=20)
+
+
+class Pick(Steer):
+    """Steering by one of four corners."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = gym.spaces.Discrete(4)
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        corner = np.float32([action % 2 - 0.5, action // 2 - 0.5])
+        reward = -float(np.square(corner - self.state).mean())
+        self.state = np.float32(0.9 * self.state + self.np_random.normal(0, 0.1, 2))
+        return self.state, reward, False, False, {}
+
+
+class Doors(gym.Env):
+    """Doors 5, 6 and 7 pay their number, but one is locked, which the observation does not show."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Discrete(3, start=5)
+
+    def look(self):
+        self.mask = np.int8(np.arange(3) != self.np_random.integers(3))
+        return self.np_random.uniform(-1, 1, 2).astype(np.float32), {"action_mask": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look()
+
+    def step(self, action):
+        assert self.action_space.contains(action) and self.mask[action - 5], action
+        obs, info = self.look()
+        return obs, float(action), False, False, info
+
+
+gym.register("Pick-v0", Pick, max_episode_steps=10)
+gym.register("Doors-v0", Doors, max_episode_steps=10)

@@ -8,6 +8,7 @@ The first folder is any that has runs under it, and the second is new or empty.
 
 import json
 import os
+import statistics
 from pathlib import Path
 
 import tyro
@@ -16,6 +17,8 @@ from onefile_rl.files import Json, write
 from onefile_rl.messages import UserError
 from onefile_rl.tools._command import plain_errors
 from onefile_rl.tools._report import labels, results
+
+LAST_EPISODES = 100  # of training, whose mean return is kept
 
 
 def without_local_paths(record: Json, root: Path) -> Json:
@@ -39,9 +42,12 @@ def archive(root: Path, out: Path, /) -> None:
         raise UserError(f"there are no finished runs under {root}")
     for run in runs:
         folder = out / run.folder.relative_to(root)
+        played = [*run.logged("episode/return").values()][-LAST_EPISODES:]
         for name in ("result.json", "config.json"):
             content = (run.folder / name).read_bytes()
             record = json.loads(content, object_hook=lambda part: without_local_paths(part, root))
+            if played and name == "result.json":  # which is what CleanRL publishes
+                record["training_return"] = statistics.fmean(played)
             write(folder / name, f"{json.dumps(record)}\n".encode())
         if (estimate := run.folder / "estimate.json").exists():
             write(folder / estimate.name, estimate.read_bytes())

@@ -30,7 +30,14 @@ from onefile_rl.tools._convert.job import Job, Table, check_flags, flat
 from onefile_rl.tools._hdf5 import new_hdf5
 from onefile_rl.tools._scripts.words import spell
 
-METADATA = ("observation_names", "action_names", "reward_name", "action_low", "action_high")
+METADATA: tuple[str, ...] = (
+    "observation_names",
+    "action_names",
+    "reward_name",
+    "action_low",
+    "action_high",
+)
+METADATA += ("action_labels",)
 
 
 def figures(episodes: Episodes) -> Iterator[str]:
@@ -70,7 +77,7 @@ def doubts(episodes: Episodes) -> Iterator[str]:
         if len(constant := np.flatnonzero(array.min(0) == array.max(0))):
             yield f"These dimensions of '{name}' never change: {np.array_str(constant, 10**6)}."
     if steps["actions"].dtype.kind != "f":
-        yield "The actions are whole numbers. The offline scripts are for continuous actions."
+        yield "The actions are whole numbers. If they are choices, use offline/cql_discrete.py."
 
 
 def in_d4rl_layout(episodes: Episodes) -> Table:
@@ -78,7 +85,8 @@ def in_d4rl_layout(episodes: Episodes) -> Table:
     for name, array in episodes.steps.items():
         # float32 would lose an observation that varies little around a large value
         is_precise = name.endswith("observations") and array.dtype == np.float64
-        arrays[name] = array if is_precise else np.asarray(array, np.float32)
+        is_whole = name.endswith(("actions", "masks")) and array.dtype.kind != "f"
+        arrays[name] = array if is_precise or is_whole else np.asarray(array, np.float32)
     obs, terminal, last = arrays["observations"], episodes.terminal, episodes.last
     arrays["terminals"] = terminal
     if (terminal & ~last).any():
@@ -145,13 +153,14 @@ def write(data: Episodes, out: Path, job: Job) -> None:
         with new_hdf5(part) as file:
             file.update(in_d4rl_layout(data))
             for name, value in job.metadata.items():
-                kind = h5py.string_dtype() if "name" in name else None
+                kind = h5py.string_dtype() if np.asarray(value).dtype.kind in "USO" else None
                 file.create_dataset(f"metadata/{name}", data=value, dtype=kind)
         check_destination(job.source, out, job.overwrite)  # reading can take minutes
     print(f"wrote {out}")
     if job.is_table:
         dataset = out.absolute() if str(out).startswith("-") else out
-        words = ["python", "offline/autobrac.py", "--env", "none", "--dataset", str(dataset)]
+        script = "offline/cql_discrete.py" if job.discrete else "offline/autobrac.py"
+        words = ["python", script, "--env", "none", "--dataset", str(dataset)]
         show("To learn a policy from it", [shlex.join(words)])
 
 

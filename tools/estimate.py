@@ -24,7 +24,7 @@ from onefile_rl.tools._command import run_tool
 from onefile_rl.tools._estimate import picture
 from onefile_rl.tools._estimate.episodes import Episodes
 from onefile_rl.tools._estimate.judge import UPDATES, Judge
-from onefile_rl.tools._estimate.verdict import decide, describe
+from onefile_rl.tools._estimate.verdict import decide, describe, describe_weighted
 from onefile_rl.tools._play.saved import Saved
 
 
@@ -45,7 +45,11 @@ def find_runs(places: list[Path]) -> dict[Path, Json]:
         found |= {folder: read_json(folder / "config.json") for folder in folders}
     for folder, config in found.items():
         spaces = config["spaces"]
-        if not config.get("dataset") or spaces.get("actions") or spaces.get("goal_dim"):
+        if (
+            not config.get("dataset")
+            or "eval_max_frames" in config["args"]
+            or spaces.get("goal_dim")
+        ):
             raise UserError(f"{folder} is not the run of a script in offline/")
     return found
 
@@ -54,7 +58,8 @@ def fit_judge(config: Json, options: Options) -> Judge:
     path = options.dataset or config["args"]["dataset"]
     if path and not Path(path).expanduser().exists():
         raise UserError(f"the run's data, {path}, is not there; give its place as --dataset")
-    dataset = data.load(config["args"]["env"], path, units="standard")
+    discrete = bool(config["spaces"].get("actions"))
+    dataset = data.load(config["args"]["env"], path, units="standard", discrete=discrete)
     if dataset.source["sha256"] != config["dataset"]["sha256"]:
         raise UserError(f"{path} is not the data that the run learned from; give that as --dataset")
     logs = Episodes(dataset, config["dataset"].get("reserve", 0))
@@ -69,7 +74,12 @@ def estimate(options: Options) -> None:
     judges: dict[tuple, Judge] = {}
     for folder, config in find_runs(options.runs).items():
         policy = Saved(folder).policy
-        key = config["args"]["env"], config["dataset"]["sha256"], config["dataset"].get("reserve")
+        key: tuple = (
+            config["args"]["env"],
+            config["dataset"]["sha256"],
+            config["dataset"].get("reserve"),
+        )
+        key += (config["spaces"].get("actions"),)
         if key not in judges:
             judges[key] = fit_judge(config, options)
         with blame(f"cannot play the policy of {folder} in many episodes at once"):
@@ -79,6 +89,8 @@ def estimate(options: Options) -> None:
         files.write(folder / "estimate.json", {"format": 1, **result, **details})
         files.write(folder / "estimate.png", picture.draw(judges[key].logs, finding, result))
         print(f"\n{folder}: {result['verdict']}\n{describe(result)}\n{result['reason']}")
+        if "weighted" in result:
+            print(describe_weighted(result["weighted"]))
         print(f"picture: {folder / 'estimate.png'}", flush=True)
 
 

@@ -36,7 +36,6 @@ from onefile_rl.tools._play.export import WRITERS, export
 from onefile_rl.tools._play.saved import Saved
 from onefile_rl.tools._scripts.words import spell
 
-COLUMNS = dict(observations="f4", actions="f4", rewards="f4", terminals="?", timeouts="?")
 NO_DISPLAY = "without a display, MuJoCo needs libegl1, or libosmesa6 and MUJOCO_GL=osmesa"
 
 
@@ -47,32 +46,55 @@ class Options:
     seed: Annotated[int | None, "[0, inf)"] = None  # None: the run's own, as in its evaluation
     video: Path | None = None  # film the episodes, as .mp4 or .gif
     record: Path | None = None  # write the episodes as an HDF5 dataset in D4RL's layout
-    noise: runs.Weight = 0.0  # Gaussian noise on recorded actions, as a share of half their range
+    noise: runs.Weight = 0.0  # recorded actions' σ, in half-ranges; or the share of random choices
     overwrite: bool = False  # replace an existing video, dataset or program
     set: tuple[str, ...] = ()  # NAME=VALUE: play with another value of a setting that acting reads
     export: Path | None = None  # write the policy as .onnx, or as .pt2 for PyTorch alone
 
 
 class Recorder(gym.Wrapper):
-    """Adds Gaussian noise to each action, and keeps one row of COLUMNS for each step."""
+    """Adds noise to each action, and keeps a row for each step."""
 
     def __init__(self, env: Any, noise: float, seed: int) -> None:
         super().__init__(env)
         self.rng = np.random.default_rng(seed)
-        self.bounds = low, high = env.action_space.low, env.action_space.high
-        self.std = noise * np.where(np.isfinite(high - low), (high - low) / 2, 1)
+        self.noise = noise
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
-        self.obs = gym.spaces.flatten(self.observation_space, obs)
-        self.rows: list[tuple] = []
+        self.see(obs, info)
+        self.rows: list[dict[str, Any]] = []
         return obs, info
 
+    def see(self, obs: Any, info: dict[str, Any]) -> None:
+        self.obs = np.float32(gym.spaces.flatten(self.observation_space, obs))  # type: ignore[arg-type]
+        self.mask = info.get("action_mask")
+
+    def shaken(self, action: np.ndarray, space: Any) -> dict[str, Any]:
+        std = (
+            self.noise
+            * np.where(np.isfinite(space.high - space.low), space.high - space.low, 2)
+            / 2
+        )
+        action = np.clip(action + self.rng.normal(0, std), space.low, space.high)
+        return {"actions": action.astype(np.float32)}
+
+    def drawn(self, action: int, space: Any) -> dict[str, Any]:
+        """Now and then, any allowed action takes the place of the policy's."""
+        mask = np.ones(space.n, bool) if self.mask is None else self.mask
+        chances = self.noise * mask / mask.sum()
+        chances[action - space.start] += 1 - self.noise
+        choice = self.rng.choice(space.n, p=chances)
+        row = {"actions": space.start + choice, "action_probabilities": np.float32(chances[choice])}
+        return row if self.mask is None else row | {"action_masks": mask}
+
     def step(self, action: Any) -> Any:
-        action = np.clip(action + self.rng.normal(0, self.std), *self.bounds).astype(np.float32)
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self.rows.append((self.obs, action, reward, terminated, truncated and not terminated))
-        self.obs = gym.spaces.flatten(self.observation_space, obs)
+        is_choice = isinstance(self.action_space, gym.spaces.Discrete)
+        row = (self.drawn if is_choice else self.shaken)(action, self.action_space)
+        obs, reward, terminated, truncated, info = self.env.step(row["actions"])
+        row |= {"observations": self.obs, "rewards": np.float32(reward), "terminals": terminated}
+        self.rows.append(row | {"timeouts": truncated and not terminated})
+        self.see(obs, info)
         return obs, reward, terminated, truncated, info
 
 
@@ -94,8 +116,10 @@ class Camera(gym.Wrapper):
 
 
 def record(run: Saved, options: Options, path: Path) -> str:
-    if run.spaces["actions"]:
-        raise UserError("--record is for continuous actions; use tools/record_atari.py --run")
+    if run.spaces["obs_dtype"] == "uint8":
+        raise UserError("--record is not for Atari's frames; use tools/record_atari.py --run")
+    if run.spaces["actions"] and options.noise > 1:
+        raise UserError("with discrete actions --noise is a share of the steps, so at most 1")
     args = run.args
     source = {"script": run.config["script"], "trained_on": run.config["dataset"], "env": args.env}
     source |= {"steps": args.steps, "seed": args.seed, "noise": options.noise}
@@ -105,12 +129,11 @@ def record(run: Saved, options: Options, path: Path) -> str:
             # Not evaluation's seeds, or a policy trained on these episodes would be tested on them
             seeds = np.random.SeedSequence([args.seed, 10**9 + k], spawn_key=[1])
             run.script.play_episode(run.policy, env, args, int(seeds.generate_state(1)[0]))
-            columns = zip(COLUMNS.items(), zip(*env.rows, strict=True), strict=True)
-            episodes.append({key: np.array(column, dtype) for (key, dtype), column in columns})
+            episodes.append({key: np.array([row[key] for row in env.rows]) for key in env.rows[0]})
     with new_hdf5(path) as file:
         file.attrs.update(format=1, recorded_by="onefile-rl tools/play.py")
         file.attrs["policy"] = json.dumps(source)
-        for key in COLUMNS:
+        for key in episodes[0]:
             column = np.concatenate([episode[key] for episode in episodes])
             file.create_dataset(key, data=column, compression="gzip", shuffle=True)
     mean = np.mean([episode["rewards"].sum() for episode in episodes])

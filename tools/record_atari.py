@@ -7,25 +7,21 @@ Without --run, the player is a script that reads the ball's position from the em
 """
 
 import dataclasses
-import gzip
-import itertools
-import tempfile
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
 from onefile_rl import files, runs, tasks
-from onefile_rl.data.atari import parse_name
+from onefile_rl.data.atari import Replay, game_of
 from onefile_rl.runs import UserError
 from onefile_rl.runs.flags import check_ranges
 from onefile_rl.tools._command import run_tool
 from onefile_rl.tools._play.saved import Saved
 
 NOOP, FIRE, RIGHT, LEFT = range(4)
-DTYPES = {"action": np.int32, "reward": np.float32, "terminal": np.uint8}
 
 
 @dataclasses.dataclass
@@ -67,18 +63,6 @@ class BallFollower:
         return [RIGHT if offset > 0 else LEFT]
 
 
-def write_shard(folder: Path, number: int, frames: IO[bytes], rows: list[tuple]) -> None:
-    """The frames have waited on the disk: a shard has 7 GB of them."""
-    named = zip(DTYPES.items(), zip(*rows, strict=True), strict=True)
-    columns = {name: np.array(values, dtype) for (name, dtype), values in named}
-    frames.flush()
-    columns["observation"] = np.memmap(frames, np.uint8, "r", shape=(len(rows), 84, 84))
-    for name, column in columns.items():
-        path = folder / f"$store$_{name}_ckpt.{number}.gz"
-        with files.atomic(path) as part, gzip.open(part, "wb", compresslevel=3) as file:
-            np.save(file, column)
-
-
 def load_player(folder: Path, env: gym.Env) -> tasks.Policy:
     run = Saved(folder)
     if run.spaces["actions"] != gym.spaces.flatdim(env.action_space):
@@ -86,12 +70,10 @@ def load_player(folder: Path, env: gym.Env) -> tasks.Policy:
     return run.policy
 
 
-def play(policy: Any, env: gym.Env, frames: IO[bytes], out: Path, options: Options) -> list[float]:
-    """Writes shards to `out`. Returns the scores of the games that were finished."""
+def play(policy: Any, env: gym.Env, replay: Replay, options: Options) -> list[float]:
+    """Returns the scores of the games that were finished."""
     runs.seed_everything(options.seed)  # for a policy that samples
     rng = np.random.default_rng([options.seed, 1])
-    numbers = itertools.count()  # of the shards
-    rows = []
     returns = []
     over = True
     for step in tqdm(range(options.steps), disable=None):
@@ -100,34 +82,32 @@ def play(policy: Any, env: gym.Env, frames: IO[bytes], out: Path, options: Optio
             score = 0.0
             if hasattr(policy, "reset"):
                 policy.reset()
-        frames.write(obs[-1].tobytes())
+        frame = obs[-1]
         action = policy(obs[None])[0]
         if rng.random() < options.epsilon:
             action = rng.integers(gym.spaces.flatdim(env.action_space))
         obs, reward, terminated, truncated, _ = env.step(action)
-        rows.append((int(action), np.clip(float(reward), -1, 1), terminated))
+        replay.add(observation=frame, action=action, reward=np.sign(reward), terminal=terminated)
         score += float(reward)
         if over := terminated or truncated:
             returns.append(score)
-        # The layout can mark a game that is cut short only by a shard's edge
-        if truncated or step + 1 == options.steps or len(rows) == options.shard_size:
-            write_shard(out, next(numbers), frames, rows)
-            frames.seek(0)
-            rows.clear()
+        if truncated:
+            replay.end_shard()
+    replay.flush()
     return returns
 
 
 def record(options: Options) -> list[float]:
     check_ranges(options)
-    game, _, _ = parse_name(options.env)
+    game = game_of(options.env)
     folder = options.out.expanduser() / game / "1" / "replay_logs"
     if any(folder.glob("*.gz")):
         raise UserError(f"{folder} already holds shards; choose another --out")
-    with tasks.make_env(game) as env:
+    with tasks.make_env(options.env) as env:
         policy = load_player(options.run, env) if options.run else BallFollower(game, env)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as frames:
-            returns = play(policy, env, frames, folder, options)
+        replay = Replay(options.shard_size)
+        replay.open(options.out.expanduser(), game)
+        returns = play(policy, env, replay, options)
 
     note = dict(format=1, recorded_by="onefile-rl tools/record_atari.py", seed=options.seed)
     note |= dict(player=str(options.run or "scripted"), epsilon=options.epsilon, returns=returns)

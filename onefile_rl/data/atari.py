@@ -14,8 +14,9 @@ from ..readers import minari
 from ..readers.atari import Part, Shard, list_shards, read_minari, read_shards
 from ..tasks import Spaces, make_env, spec
 from ..tasks.benchmarks.catalog import atari_game, atari_games
+from .replay import Replay
 
-__all__ = ["Dataset", "load"]
+__all__ = ["Dataset", "Replay", "game_of", "load"]
 NAMED_SHARDS = {"mixed": 1, "medium": 10, "expert": 50}
 
 
@@ -60,7 +61,7 @@ def load(
     else:
         frames, parts = read_shards(find_shards(env, path, shards, run), fraction)
     with make_env(env, path) as game:
-        spaces = spec.from_env(game, discrete=True)
+        spaces = spec.from_env(game, "atari", "offline")
 
     actions = spaces["actions"]
     name = Path(path).name if path else env
@@ -95,13 +96,19 @@ def open_minari(name: str, dataset: str | None) -> Any:
     return source
 
 
-def parse_name(name: str) -> tuple[str, int | None, int | None]:
-    """The game, and the run and shard of DQN Replay if the name gives them."""
+def game_of(name: str) -> str:
+    """The emulator's name for the game that --env names."""
     game = atari_game(name)
     if not game:
         names = [f"{known}-{kind}-v0" for known in atari_games() for kind in NAMED_SHARDS]
         hint = nearest(name.lower(), [*atari_games(), *names])
         raise UserError(f"--env {name} is no Atari game or dataset.{hint}")
+    return game
+
+
+def parse_name(name: str) -> tuple[str, int | None, int | None]:
+    """The game, and the run and shard of DQN Replay if the name gives them."""
+    game = game_of(name)
     if named := re.search(r"-(mixed|medium|expert)-v([0-4])$", name):
         return game, int(named[2]) + 1, NAMED_SHARDS[named[1]]
     return game, None, None
@@ -128,7 +135,7 @@ def find_shards(
         present = "; ".join(f"run {name}: {sorted(runs[name])}" for name in sorted(runs))
         raise UserError(
             f"{root} has no {what} of {where} (shards present: {present or 'none'}).\n"
-            "Give --dataset a copy of DQN Replay, or record data: "
-            f"tools/record_atari.py --env {game.lower()} --out DIR"
+            "Give --dataset a copy of DQN Replay, or make your own: "
+            f"atari/dqn_atari.py --env {game.lower()} writes it into its run folder"
         )
     return [shards[number] for number in wanted]

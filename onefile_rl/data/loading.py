@@ -13,7 +13,7 @@ import numpy as np
 from ..files import Json
 from ..generators import keeping_random_state
 from ..messages import UserError, blame, say
-from ..readers import minari
+from ..readers import choices, minari
 from ..readers.arrays import NO_DATA, Arrays, read, reading, select
 from ..readers.episodes import find_ends, forget_resets
 from ..readers.transitions import action_bounds, transitions
@@ -23,7 +23,7 @@ from ..tasks.benchmarks import catalog
 from ..tasks.copies import Make
 from ..tasks.environments import NO_SIMULATOR
 from ..tasks.goals import goal_parts
-from ..tasks.spec import from_data
+from ..tasks.spec import Kind, check_kind, from_data
 from ..tasks.wrappers import extra
 from . import logs
 from .matching import check_against_task
@@ -34,7 +34,8 @@ GOALS = 5  # that are taken from the data, for a task that sets none
 
 
 class Dataset(NamedTuple):
-    # In time order: obs, action, reward, next_obs, next_action, terminal. Actions are in [-1, 1].
+    # In time order: obs, action, reward, next_obs, next_action, terminal. Actions are in [-1, 1],
+    # or are choices counted from 0, which come with mask, next_mask and any logged probability.
     columns: dict[str, np.ndarray]
     returns: np.ndarray  # of each episode; NaN if it is unfinished
     lengths: np.ndarray  # transitions from each episode
@@ -49,6 +50,7 @@ def load(
     units: Units = "raw",
     like: Spaces | None = None,
     reserve: float | None = 0,
+    discrete: bool = False,
 ) -> Dataset:
     """Try the task `name`, then read and check the data: its own, or the file `dataset`. For a
     script that draws its own `goals`, rewards may be missing, and no transition is terminal.
@@ -64,7 +66,7 @@ def load(
         raise UserError(f"{cause}; give {its_id} as --env")
 
     where = dataset or name
-    make, spaces = find_task(name, path, goals)
+    make, spaces = find_task(name, path, goals, discrete)
     like = like if like and like["obs_dim"] == spaces["obs_dim"] else None
     if units == "auto":
         units = "standard" if ("units" in like if like else not benchmark) else "raw"
@@ -73,15 +75,21 @@ def load(
             arrays, whole = find_arrays(env, name, path, goals=goals, centred=units == "standard")
             last, finished = find_ends(arrays, spaces["time_limit"], smooth=benchmark)
             arrays["terminals"] &= not goals
-            low, high = action_bounds(arrays["actions"], env.action_space, narrow=not benchmark)
+            if discrete:
+                bounds: Any = number_choices(arrays, spaces)
+            else:
+                bounds = action_bounds(arrays["actions"], env.action_space, narrow=not benchmark)
             if spaces["seeding"] and not benchmark:
-                check_against_task(env, arrays, last, may_be_real=spaces["seeding"] == "none")
+                # A logged action may be forbidden where another episode has led
+                only_starts = spaces["seeding"] == "none" or "masked" in spaces
+                check_against_task(env, arrays, last, only_starts)
             if not benchmark:
                 forget_resets(arrays, last)
             whole |= not (benchmark or goals)  # or a reward at an episode's end would be lost
-            columns, returns, lengths = transitions(arrays, last, finished, (low, high), whole)
-        spaces["action_low"] = low.reshape(env.action_space.shape or ()).tolist()
-        spaces["action_high"] = high.reshape(env.action_space.shape or ()).tolist()
+            columns, returns, lengths = transitions(arrays, last, finished, bounds, whole)
+        if not discrete:
+            spaces["action_low"] = bounds[0].reshape(env.action_space.shape or ()).tolist()
+            spaces["action_high"] = bounds[1].reshape(env.action_space.shape or ()).tolist()
         origin = arrays.get("metadata/origin", 0.0)
         if goals:
             add_goals(spaces, columns, origin, env)
@@ -116,19 +124,43 @@ def load(
     return Dataset(columns, returns, lengths, spaces, source)
 
 
-def find_task(name: str, path: Path | None, goals: bool) -> tuple[Make, Spaces]:
+def number_choices(arrays: Arrays, spaces: Spaces) -> int:
+    """Count the actions from 0, in the task's order, and return how many there are."""
+    known = spaces.get("choices", list(range(spaces["actions"])))
+    actions = arrays["actions"]
+    if labels := arrays.get("metadata/action_labels"):
+        actions = choices.count_from_zero(actions, list(range(len(labels))))
+        if labels != known and (isinstance(labels[0], str) or "action_masks" in arrays):
+            remedy = "Give --env none, or write each of the task's numbers in the table"
+            raise ValueError(f"its actions are labels such as {labels[0]!r}. {remedy}")
+        if labels != known:
+            actions = choices.count_from_zero(np.array(labels)[actions], known)
+    else:
+        actions = choices.count_from_zero(actions, known)
+    arrays["actions"] = actions
+    choices.check(arrays)
+    if "action_masks" in arrays:
+        spaces["masked"] = True
+    return len(known)
+
+
+def find_task(name: str, path: Path | None, goals: bool, discrete: bool) -> tuple[Make, Spaces]:
     """How to open the task, and its record. Without a simulator, both come from the file."""
+    kind: Kind = "discrete" if discrete else "continuous"
     if name != NO_SIMULATOR:
         dataset = str(path) if path else None
         make = functools.partial(make_env, name, dataset, goals="observation" if goals else None)
-        return make, read_spaces(make)
+        return make, read_spaces(make, kind, "offline")
     if not path:
         raise UserError(f"--env {name} needs --dataset FILE")
     if minari.find(path):
         raise UserError(f"{path} is a Minari dataset, which has its own task; give its id as --env")
     with reading(path):
-        task: Any = logs.Logged(path)
-    spaces = from_data(task.task_space.shape[0], task.action_space.low, task.action_space.high)
+        task: Any = logs.Logged(path, discrete)
+    check_kind(str(path), task, kind, "offline")
+    spaces = from_data(task.task_space.shape[0], task.action_space)
+    if discrete and task.choices != list(range(spaces["actions"])):
+        spaces["choices"] = task.choices
     if task.names:
         spaces["names"] = task.names
     return lambda: task, spaces

@@ -2,12 +2,14 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from ..files import Json
-from ..readers.arrays import opened, stored_array
+from ..readers import choices
+from ..readers.arrays import opened, stored_array, width_of
 
 RESERVE = 0.3  # the share of episodes that is kept back by default
 FEWEST = 10  # episodes. Any fewer are too few to share out whole,
@@ -18,7 +20,7 @@ LONGEST = 1000  # rows, about, in a stretch. Episodes of over twice that are alw
 class Logged(gym.Env):
     """The spaces of the task that made a file, and its columns' names. It cannot be played."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, discrete: bool) -> None:
         with opened(path) as file:
             obs, action = (stored_array(file, key).shape[1:] for key in ("observations", "actions"))
             size = math.prod(action)
@@ -30,8 +32,22 @@ class Logged(gym.Env):
                 self.names["actions"] = file["metadata/action_names"].asstr()[:].tolist()
             if "metadata/reward_name" in file:
                 self.names["reward"] = file["metadata/reward_name"].asstr()[()]
+            self.choices = choices.labels_in(file) or (logged_choices(file) if discrete else None)
         self.task_space = gym.spaces.Box(-np.inf, np.inf, (math.prod(obs),))
         self.action_space = gym.spaces.Box(low.astype(np.float32), high.astype(np.float32))
+        if self.choices:
+            self.action_space = gym.spaces.Discrete(len(self.choices))
+
+
+def logged_choices(file: Any) -> list[int] | None:
+    """The whole numbers among the actions, or with a mask all that it has a place for. None if the
+    actions are of another kind."""
+    actions = np.asarray(file["actions"])
+    found = np.unique(actions[np.isfinite(actions)]).astype(float)
+    if actions.size != len(actions) or (found != found.round()).any():
+        return None
+    masks = [key for key in choices.MASKS if key in file]
+    return list(range(width_of(file, masks[0]))) if masks else found.astype(int).tolist()
 
 
 def stretches(

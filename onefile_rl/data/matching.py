@@ -6,9 +6,11 @@ nothing. The task replays the data's actions, and the data is refused only if a 
 
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from ..readers.episodes import check_order
+from ..tasks.wrappers import extra
 from .dynamics import misread, replay
 
 EPISODES = 32
@@ -37,10 +39,19 @@ def profile(runs: list[np.ndarray], actions: list[np.ndarray]) -> Profile:
     return Profile(starts, np.concatenate(runs), pace, response)
 
 
+def has_one_hots(space: Any) -> bool:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.spaces
+        return any(map(has_one_hots, parts.values() if isinstance(parts, dict) else parts))
+    return isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+
+
 def check_against_task(
-    env: Any, arrays: dict[str, Any], last: np.ndarray, may_be_real: bool
+    env: Any, arrays: dict[str, Any], last: np.ndarray, only_starts: bool
 ) -> None:
-    """A task that may be a real machine is only reset, so only the starts are compared."""
+    """With `only_starts`, as for a task that may be a real machine, it is only reset."""
+    if has_one_hots(extra(env, "task_space")):  # a few episodes show too few of them to judge by
+        return
     obs, origin = arrays["observations"], arrays.get("metadata/origin", 0.0)
     stops = np.flatnonzero(last) + 1
     spans = np.c_[np.r_[0, stops[:-1]], stops]
@@ -48,19 +59,22 @@ def check_against_task(
     if not len(spans):
         return
     chosen = spans[np.linspace(0, len(spans) - 1, EPISODES).astype(int)]
-    steps = 0 if may_be_real else STEPS
+    steps = 0 if only_starts else STEPS
     stretches = [slice(start, min(stop, start + steps + 1)) for start, stop in chosen]
     runs = [obs[rows].astype(float) + origin for rows in stretches]
     actions = [arrays["actions"][rows] for rows in stretches]
-    is_unit = np.abs(arrays["actions"]).max() <= 1.001
-    if steps and obs.shape[1] <= 200 and (cause := misread(env, runs, actions, origin, is_unit)):
-        raise ValueError(cause)
+    if isinstance(env.action_space, gym.spaces.Discrete):
+        actions = [env.action_space.start + taken[:, None] for taken in actions]
+    elif steps and obs.shape[1] <= 200:
+        is_unit = np.abs(arrays["actions"]).max() <= 1.001
+        if cause := misread(env, runs, actions, origin, is_unit):
+            raise ValueError(cause)
 
     played = [replay(env, seed, taken[:-1], origin) for seed, taken in enumerate(actions)]
     data, task = profile(runs, actions), profile(played, actions)
 
     sample = obs[:: max(1, obs.size // 2_000_000)].astype(float) + origin
-    cause = outside(env.observation_space, data.starts if may_be_real else sample, task)
+    cause = outside(env.observation_space, data.starts if only_starts else sample, task)
     if len(spans) >= 5 and obs.shape[1] <= 1000:  # enough starts to judge by, and no image
         cause = reordered(data, task) or normalised(sample, data, task) or cause
         cause = cause or rescaled(data, task)

@@ -16,7 +16,7 @@ import numpy as np
 from ..files import sha256
 from ..limits import check_memory
 from ..messages import UserError
-from . import minari
+from . import choices, minari
 
 Arrays = dict[str, Any]  # a row for each step, and notes under metadata/
 FLAGS = ("terminals", "timeouts", "episode_terminals")
@@ -75,13 +75,30 @@ def stored_array(file: Any, key: str) -> Any:
     return stored
 
 
+def width_of(file: Any, key: str) -> int:
+    return math.prod(stored_array(file, key).shape[1:])
+
+
+def one_hot(key: str, states: np.ndarray, space: Any) -> np.ndarray:
+    check_memory(12 * len(states) * space.n, "use fewer rows")
+    rows = states == space.start + np.arange(space.n)
+    if not rows.any(1).all():
+        raise ValueError(f"'{key}' is none of the task's states in row {rows.any(1).argmin()}")
+    return rows.astype(np.float32)
+
+
 def select(
     file: Any, obs: gym.Space, action: gym.Space, goals: bool = False, centred: bool = False
 ) -> Arrays:
     """The arrays that training needs, from any mapping. Learning `goals` needs no rewards. If they
     may be `centred`, the observations are counted from "metadata/origin"."""
     obs_dim = gym.spaces.flatdim(obs)
+    is_counted = isinstance(obs, gym.spaces.Discrete) and width_of(file, "observations") == 1
+    if is_counted:  # a state's number, where the task gives it one-hot
+        obs_dim = 1
     widths = {"observations": obs_dim, "actions": gym.spaces.flatdim(action), "rewards": 1}
+    if isinstance(action, gym.spaces.Discrete):
+        widths |= {"actions": 1} | choices.further_widths(file, int(action.n))
     optional = dict.fromkeys([*FLAGS, *SPELLINGS.values()], 1) | {"next_observations": obs_dim}
     widths |= {key: width for key, width in optional.items() if key in file}
     if "terminations" not in file:
@@ -90,7 +107,15 @@ def select(
         del widths["rewards"]
         if "terminals" not in file and widths.keys() & {"timeouts", "truncations"}:
             widths.pop("terminals", None)
-    arrays: Arrays = read_columns(file, widths, centred)
+    arrays: Arrays = read_columns(file, widths, centred and not is_counted)
+    for key in arrays.keys() & {"observations", "next_observations"} if is_counted else ():
+        arrays[key] = one_hot(key, arrays[key], obs)
+    for key in arrays.keys() & choices.MASKS:
+        arrays["action_masks"] = arrays.pop(key)
+    if isinstance(action, gym.spaces.Discrete):  # float32 would run large numbers together
+        arrays["actions"] = np.asarray(file["actions"]).reshape(-1).astype(float)
+    if labels := choices.labels_in(file):
+        arrays["metadata/action_labels"] = labels
     for ours, theirs in SPELLINGS.items():
         if theirs in arrays:
             flags = arrays.pop(theirs)
@@ -149,4 +174,6 @@ def as_numbers(key: str, stored: Any) -> np.ndarray:
         raise ValueError(f"'{key}' has NaN or infinity in row {row}; repair it")
     if key in (*FLAGS, *SPELLINGS.values()):
         return array[:, 0] != 0
-    return array[:, 0] if key == "rewards" else array
+    if "action_mask" in key:
+        return array != 0
+    return array[:, 0] if key in ("rewards", "action_probabilities") else array

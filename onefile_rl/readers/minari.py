@@ -46,8 +46,9 @@ def read(folder: Path, obs_space: gym.Space, action_space: Any) -> dict[str, np.
 
     dataset = minari.MinariDataset(folder)
     theirs: Any = dataset.action_space
-    same = isinstance(theirs, gym.spaces.Box) and theirs.shape == action_space.shape
-    if not (same and np.allclose([theirs.low, theirs.high], [action_space.low, action_space.high])):
+    same = type(theirs) is type(action_space) and theirs.shape == action_space.shape
+    edges = ("start", "n") if isinstance(theirs, gym.spaces.Discrete) else ("low", "high")
+    if not (same and all(np.allclose(getattr(theirs, x), getattr(action_space, x)) for x in edges)):
         raise ValueError(f"its actions are in {theirs}, the task's in {action_space}; check --env")
     size = gym.spaces.flatdim(obs_space)
     if gym.spaces.flatdim(dataset.observation_space) != size:
@@ -60,6 +61,10 @@ def read(folder: Path, obs_space: gym.Space, action_space: Any) -> dict[str, np.
         obs = flatten_rows(obs_space, episode.observations).astype(np.float32)
         arrays = {"observations": obs[:-1], "next_observations": obs[1:]}
         arrays |= {"actions": episode.actions, "rewards": episode.rewards}
+        if (masks := (episode.infos or {}).get("action_mask")) is not None:
+            arrays["action_masks"] = masks[: len(episode)]
+            if len(masks) > len(episode):
+                arrays["next_action_masks"] = masks[1:]
         last = np.arange(len(episode)) == len(episode) - 1
         episodes.append(arrays | {"terminals": episode.terminations, "timeouts": last})
     if not episodes:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from . import choices
 from .arrays import CHECK_ENV, Arrays
 from .episodes import BLOCK
 
@@ -44,11 +45,23 @@ def compact(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return array[: len(rows)].astype(np.float32, copy=False)
 
 
+def scaled_actions(
+    action: np.ndarray, rows: np.ndarray, following: np.ndarray, bounds: Bounds
+) -> dict[str, np.ndarray]:
+    low, high = bounds
+    action -= (high + low) / 2
+    action /= np.where(high > low, (high - low) / 2, 1)
+    action.clip(-1, 1, out=action)
+    next_action = action.take(following, axis=0)
+    return {"action": compact(action, rows), "next_action": next_action}
+
+
 def transitions(
-    arrays: Arrays, last: np.ndarray, finished: np.ndarray, bounds: Bounds, whole: bool
+    arrays: Arrays, last: np.ndarray, finished: np.ndarray, bounds: Bounds | int, whole: bool
 ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
     """The columns, and each episode's return and length. The last row of an episode has no next
-    action. D4RL drops it unless it is terminal, and `whole` keeps it."""
+    action. D4RL drops it unless it is terminal, and `whole` keeps it. For discrete actions,
+    `bounds` is their number."""
     kept = arrays["terminals"] | ~last | whole
     if kept.sum() < 2:
         raise ValueError("it has no transitions, or one, without each cut episode's last row")
@@ -58,23 +71,20 @@ def transitions(
     lengths = np.add.reduceat(kept, starts, dtype=np.int64)
     real = finished[last] | (lengths > 0)  # a stray row is no episode
 
-    low, high = bounds
-    action = arrays["actions"]
-    action -= (high + low) / 2
-    action /= np.where(high > low, (high - low) / 2, 1)
-    action.clip(-1, 1, out=action)
     rows = np.flatnonzero(kept)
     following = rows + ~last[kept]
+    if isinstance(bounds, int):
+        actions = choices.columns(arrays, rows, following, bounds)
+    else:
+        actions = scaled_actions(arrays["actions"], rows, following, bounds)
     if "next_observations" in arrays:
         next_obs = compact(arrays["next_observations"], rows)
     else:
         next_obs = arrays["observations"].take(following, axis=0).astype(np.float32, copy=False)
-    next_action = action.take(following, axis=0)
     columns = {
         "next_obs": next_obs,
         "obs": compact(arrays["observations"], rows),
-        "action": compact(action, rows),
-        "next_action": next_action,
+        **actions,
         "reward": compact(arrays["rewards"], rows),
         "terminal": arrays["terminals"][kept].astype(np.float32),
     }

@@ -18,7 +18,7 @@ from ..task_files import is_installed
 PACKAGE = Path(__file__).resolve().parents[1]
 # The readers count by the transitions that they give, and a benchmark by the record of its task
 COMPUTING = ["tasks/environments", "tasks/wrappers", "tasks/goals", "tasks/collect", "tasks/policy"]
-COMPUTING += ["speed/optimizers", "speed/flat"]
+COMPUTING += ["tasks/vectors", "tasks/batches", "speed/optimizers", "speed/flat"]
 NOT_FOR_RUNS = {"tools", "samples", "offline", "online", "atari", "goal_conditioned"}
 # Files that count as code if a module names them. Libraries in C open such files unseen by Python.
 DESCRIPTIONS = (".xml", ".urdf", ".sdf", ".mjb", ".fmu", ".yaml", ".yml", ".toml", ".json")

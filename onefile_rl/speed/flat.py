@@ -45,28 +45,75 @@ class FlatAdam(torch.optim.Adam):
             self.flat.grad = grad
             torch.optim.Adam.step(self)
             return
-        group, state = self.param_groups[0], self.state[self.flat]
-        assert not (group["weight_decay"] or group["maximize"])
-        parts = adam_change(grad, state, group).split([weight.numel() for weight in self.weights])
-        for weight, part in zip(self.weights, parts, strict=True):
+        self.subtract(adam_change(grad, self.state[self.flat], self.param_groups[0]))
+
+    def subtract(self, change: Tensor) -> None:
+        assert not (self.param_groups[0]["weight_decay"] or self.param_groups[0]["maximize"])
+        if not torch.compiler.is_compiling():
+            self.flat.sub_(change)
+            return
+        parts = change.split([weight.numel() for weight in self.weights])
+        for weight, part in zip(self.weights, parts, strict=True):  # it knows of no view
             weight.sub_(part.view_as(weight))
+
+
+class FlatRAdam(FlatAdam):
+    """Rectified Adam (Liu et al., arXiv 1908.03265), as PyTorch has it. It shrinks the early steps,
+    whose second moment rests on few gradients, and makes the first five with momentum alone."""
+
+    @torch.no_grad()
+    def follow(self, grad: Tensor) -> None:
+        group, state = self.param_groups[0], self.state[self.flat]
+        beta1, beta2 = group["betas"]
+        step = state["step"].add_(1).double()
+        mean = state["exp_avg"].lerp_(grad, 1 - beta1)
+        square = state["exp_avg_sq"].lerp_(grad * grad, 1 - beta2)
+        limit = 2 / (1 - beta2) - 1
+        decayed = beta2**step
+        rho = limit - 2 * step * decayed / (1 - decayed)
+        ratio = (rho - 4) * (rho - 2) / rho * (limit / (limit - 4) / (limit - 2))
+        adaptive = (ratio * (1 - decayed)).sqrt() / (square.sqrt() + group["eps"])
+        self.subtract(group["lr"] / (1 - beta1**step) * mean * adaptive.where(rho > 5, 1))
+
+
+def layer_in_numpy(layer: nn.Module) -> Callable[[np.ndarray], np.ndarray] | None:
+    # A bias is kept as a row, since NumPy adds equal shapes in half the time that it broadcasts
+    weights = [
+        np.atleast_2d(x.numpy(force=True).T) for x in layer._parameters.values() if x is not None
+    ]
+
+    def linear(x: np.ndarray) -> np.ndarray:
+        x = x.dot(weights[0])
+        if len(weights) == 2:
+            x += weights[1]
+        return x
+
+    def layer_norm(x: np.ndarray) -> np.ndarray:
+        x = x - x.sum(-1, keepdims=True) / x.shape[-1]
+        variance = (x * x).sum(-1, keepdims=True) / x.shape[-1]
+        return x / np.sqrt(variance + layer.eps) * weights[0] + weights[1]
+
+    if type(layer) is nn.LayerNorm and len(weights) == 2 and len(layer.normalized_shape) == 1:
+        return layer_norm
+    plain = {nn.Linear: linear, LastLinear: linear, nn.Tanh: np.tanh, nn.ReLU: relu}
+    return plain.get(type(layer))  # type: ignore[return-value]
+
+
+def relu(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0)
 
 
 def in_numpy(net: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
     """The network, for acting until its next update. On a few rows NumPy is several times quicker
-    than PyTorch, which runs any network that is not linear layers and tanh."""
-    plain = {nn.Linear, LastLinear, nn.Tanh}
-    if type(net) is not nn.Sequential or any(type(layer) not in plain for layer in net):
+    than PyTorch, which runs any network that is not linear layers, LayerNorm, tanh and ReLU."""
+    layers: list = list(map(layer_in_numpy, net)) if type(net) is nn.Sequential else [None]
+    if None in layers:
         device = next(net.parameters()).device
         return torch.no_grad()(lambda x: net(torch.from_numpy(x).to(device)).numpy(force=True))
-    # A bias is kept as a row, since NumPy adds equal shapes in half the time that it broadcasts
-    layers = [[np.atleast_2d(x.numpy(force=True).T) for x in layer.parameters()] for layer in net]
 
     def forward(x: np.ndarray) -> np.ndarray:
-        for weights in layers:  # a matrix and any bias, or nothing for a tanh
-            x = x.dot(weights[0]) if weights else np.tanh(x)
-            if len(weights) == 2:
-                x += weights[1]
+        for layer in layers:
+            x = layer(x)
         return x
 
     return forward

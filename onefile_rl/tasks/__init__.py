@@ -4,6 +4,7 @@ docs/api.md describes these names, and docs/data.md what a task may offer beyond
 interface. A simulator is imported only when one of its tasks is made.
 """
 
+from .batches import open_copies
 from .benchmarks.catalog import NAMES, is_benchmark, preset_names
 from .collect import Collector, episode_seed
 from .environments import is_published, make, make_env, normalized_score
@@ -22,6 +23,7 @@ __all__ = [
     "make",
     "make_env",
     "normalized_score",
+    "open_copies",
     "preset_names",
     "read_spaces",
 ]

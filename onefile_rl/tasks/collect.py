@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -19,16 +18,19 @@ from .spec import Spaces
 
 
 class Step(NamedTuple):
-    """One step of every copy. Each field has an entry for each copy."""
+    """One step of every copy. Each field is a tuple or an array, with an entry for each copy."""
 
-    next_obs: tuple[Any, ...]  # at an episode's end, its real last observation
-    reward: tuple[float, ...]
-    terminated: tuple[bool, ...]
-    ended: tuple[bool, ...]  # by termination or by the time limit
-    success: tuple[float | None, ...]
+    next_obs: Any  # at an episode's end, its real last observation
+    reward: Any
+    terminated: Any
+    ended: Any  # by termination or by the time limit
+    success: Any
     # What the task's datasets hold for the step. Some benchmarks store other values than they give.
-    dataset_reward: tuple[float, ...]
-    dataset_terminal: tuple[bool, ...]
+    dataset_reward: Any
+    dataset_terminal: Any
+    next_mask: Any  # the discrete actions that `next_obs` allows
+    lost_life: Any  # in an Atari game
+    real: Any  # false for no transition, as when a batched simulator spends the step on a reset
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Episode:
     generator: Json | None = None  # the state of the task's own, before the episode
     actions: bytearray = field(default_factory=bytearray)  # in float64, one after another
     obs: Any = None  # where they led; None until the episode begins
+    mask: Any = None  # the discrete actions that are allowed there
     total: float = 0.0
     length: int = 0
 
@@ -61,23 +64,26 @@ def episode_seed(seed: int, episode: int) -> int:
 
 
 def reset(env: gym.Env, seed: int | None, state: Json | None, own_process: bool) -> tuple:
-    """The first observation, and without a seed, the state of the task's generator before it."""
+    """The first observation and mask, and without a seed, the task's random state before them."""
     if seed is not None:
         if own_process:  # or each fork would draw the same global numbers
             seed_everything(seed)
-        return env.reset(seed=seed)[0], None
+        obs, info = env.reset(seed=seed)
+        return obs, info.get("action_mask"), None
     generator: Any = getattr(env.np_random, "bit_generator", None)
     if state:
         generator.state = state
     state = generator and generator.state
-    return env.reset()[0], state
+    obs, info = env.reset()
+    return obs, info.get("action_mask"), state
 
 
 def step(env: gym.Env, action: np.ndarray) -> tuple:
-    """The fields of Step."""
+    """The fields of Step, but for the last."""
     obs, reward, terminated, truncated, info = env.step(action)
     stored = info.get("dataset_reward", reward), info.get("dataset_terminal", terminated)
-    return obs, reward, terminated, terminated or truncated, info["success"], *stored
+    discrete = info.get("action_mask"), info.get("lost_life", False)
+    return obs, reward, terminated, terminated or truncated, info["success"], *stored, *discrete
 
 
 class Collector:
@@ -101,6 +107,8 @@ class Collector:
         self.seed = seed
         self.seed_once = seed_once
         self.subprocesses = subprocesses
+        self.all_allowed = np.ones(spaces["actions"], bool)
+        self.first_choice = spaces.get("choices", [0])[0]
         self.copies: list[Copy] = []
         self.finished: list[tuple[int, Json]] = []
         self.progress = Progress([Episode() for _ in range(copies)])
@@ -154,57 +162,64 @@ class Collector:
                 self.begin(k)
         return np.array([episode.obs for episode in progress.playing])
 
+    def masks(self) -> np.ndarray:
+        """After `observe`: a row for each copy, which is true for the actions that it allows."""
+        return np.array([episode.mask for episode in self.progress.playing])
+
     def begin(self, copy: int, seed: int | None = None) -> None:
         """Start a new episode in this copy. A `seed` replaces the one that it would get."""
         self.open()
         self.progress.begun += 1
         episode = self.progress.playing[copy]
         vars(episode).update(vars(Episode(seed)))
-        episode.obs, episode.generator = self.reset(copy, episode)
+        episode.obs, mask, episode.generator = self.reset(copy, episode)
+        episode.mask = self.all_allowed if mask is None else mask
 
-    def reset(self, copy: int, episode: Episode) -> tuple[Any, Json | None]:
+    def reset(self, copy: int, episode: Episode) -> tuple[Any, Any, Json | None]:
         seed = episode.seed
         if seed is None and not self.seed_once:
             seed = episode_seed(self.seed, self.progress.begun)
             seed_everything(seed)  # so that a task that draws from the global generators repeats
         ours = torch.get_rng_state()
-        obs, generator = self.copies[copy].call(reset, seed, episode.generator, self.subprocesses)
+        obs, mask, state = self.copies[copy].call(reset, seed, episode.generator, self.subprocesses)
         if self.spaces["seeding"] != "global":  # a task that seeds PyTorch must not reach training
             torch.set_rng_state(ours)
-        return self.shaped(obs), generator
+        return self.shaped(obs), mask, state
 
     def shaped(self, obs: Any) -> Any:
         return obs if isinstance(obs, dict) else obs.reshape(self.spaces["obs_shape"])
 
-    def step(self, actions: Iterable[np.ndarray]) -> Step:
-        """Play an action in each copy, in the task's own units."""
+    def step(self, actions: Any) -> Step:
+        """Play an action in each copy: in the task's own units, or a choice counted from 0."""
         progress = self.progress
+        if self.first_choice:
+            actions = np.add(actions, self.first_choice)
         for copy, episode, action in zip(self.copies, progress.playing, actions, strict=True):
             episode.actions += np.asarray(action, float).tobytes()
             copy.ask(step, action)
         rows = []
         for k, episode in enumerate(progress.playing):
-            obs, reward, terminated, ended, success, *stored = self.copies[k].answer()
-            episode.obs = self.shaped(obs)
+            obs, reward, terminated, ended, success, *stored, mask, lost = self.copies[k].answer()
+            episode.obs = obs = self.shaped(obs)
+            episode.mask = mask = self.all_allowed if mask is None else mask
             episode.total += reward
             episode.length += 1
             progress.steps += 1
-            rows.append((episode.obs, reward, terminated, ended, success, *stored))
+            rows.append((obs, reward, terminated, ended, success, *stored, mask, lost, True))
             if ended:
-                self.end(k, success)
+                self.note_end(episode.total, episode.length, success)
+                episode.obs = None
+                if self.seed_once:
+                    self.begin(k)
         return Step(*zip(*rows, strict=True))
 
-    def end(self, copy: int, success: float | None) -> None:
+    def note_end(self, total: float, length: int, success: float | None) -> None:
         progress = self.progress
-        episode = progress.playing[copy]
-        figures = {"return": episode.total, "length": episode.length, "success": success}
+        figures = {"return": total, "length": length, "success": success}
         self.finished.append((progress.steps, figures))
         progress.finished += 1
         if success is not None:
             progress.won = (progress.won or 0) + bool(success)
-        episode.obs = None
-        if self.seed_once:
-            self.begin(copy)
 
     def pop_finished(self, now: int) -> list[tuple[int, Json]]:
         """The episodes that have ended since the last call, each with the step at which it did. The
@@ -238,7 +253,7 @@ class Collector:
         total = 0.0
         size = np.size(self.spaces["action_low"]) or 1
         with keeping_random_state():
-            obs, _ = self.reset(copy, episode)
+            obs, *_ = self.reset(copy, episode)
             for action in np.frombuffer(bytes(episode.actions)).reshape(-1, size):
                 obs, reward, _, ended, *_ = self.copies[copy].call(step, action)
                 total += reward

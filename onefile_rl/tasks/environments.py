@@ -16,10 +16,12 @@ from ..generators import keeping_random_state
 from ..messages import UserError, blame, nearest
 from .benchmarks import catalog
 from .goals import FlatGoal, GoalTask
+from .vectors import OneCopy, Vector
 from .wrappers import Flat, Rules, StepsAtGoal, extra
 
 GoalKind = Literal["dict", "observation"] | None
 NO_SIMULATOR = "none"  # as --env
+ENVPOOL = "envpool:"  # before the name of one of its tasks
 
 
 def make(name: str, dataset: str | None = None, **options: Any) -> gym.Env:
@@ -37,18 +39,28 @@ def make(name: str, dataset: str | None = None, **options: Any) -> gym.Env:
 
 
 def make_env(
-    name: str, dataset: str | None = None, *, goals: GoalKind = None, **options: Any
-) -> gym.Env:
+    name: str,
+    dataset: str | None = None,
+    *,
+    goals: GoalKind = None,
+    copies: int | None = None,
+    **options: Any,
+) -> Any:
     """A benchmark's task, a Gymnasium id, or module:Id with the module in the working folder.
 
     Observations are flat. With `goals="dict"` they are Gymnasium's dictionary of an observation
     and two goals. With `goals="observation"`, `reset` may give one to reach as info["goal"].
+    With `copies`, it is the task's batched simulator, which is for the collector.
     """
     if name == NO_SIMULATOR:
         remedy = "Train an offline method, and judge its run with tools/estimate.py"
         raise UserError(f"with --env {name} there is no simulator to play in. {remedy}")
     check_goals(name, goals)
+    if catalog.maker(name) not in ("atari", "minari"):  # so that it opens, and its kind is named
+        options.pop("max_frames", None)
     with keeping_random_state(), blame(f"cannot make --env {name}"):  # it may seed the generators
+        if copies:
+            return make_vector(name, copies, **options)
         env = make(name, dataset, **options) if catalog.maker(name) else make_own(name, **options)
         env = Rules(env, name)
         if goals == "dict":
@@ -56,6 +68,7 @@ def make_env(
         if env.spec and env.spec.id.startswith("AdroitHand"):
             env = StepsAtGoal(env, needed=20 if "Pen" in env.spec.id else 25)
         flat = Flat(env, name)
+        flat.batched_from = batched_from(name)
         if dataset and normalized_score(env, 0) is None:  # the task's own reference wins
             flat.data_reference = stored_reference(os.path.expanduser(dataset))
         return FlatGoal(flat) if goals else flat
@@ -75,10 +88,33 @@ def make_own(name: str, **options: Any) -> gym.Env:
     try:
         with task_files.watching(name):
             register_tasks(name)
+            if batched_from(name) == 2:
+                return OneCopy(make_vector(name, 1, **options))
             return gym.make(name, disable_env_checker=True, **options)
     except gym.error.UnregisteredEnv as error:
         hint = nearest(name.rpartition(":")[2], [*catalog.NAMES, *gym.registry])
         raise UserError(f"cannot make --env {name}.{hint or f' {error}'}") from error
+
+
+def batched_from(name: str) -> int | None:
+    """The fewest copies for which training takes the task's batched simulator, if it has one. A few
+    separate copies are about as quick, and they resume exactly."""
+    if catalog.maker(name) or name.startswith(ENVPOOL):
+        return 2 if catalog.maker(name) in ("atari", None) else None
+    spec = gym.registry.get(name.rpartition(":")[2])
+    if not (spec and spec.vector_entry_point):
+        return None
+    return 16 if spec.entry_point else 2
+
+
+def make_vector(name: str, copies: int, **options: Any) -> Vector:
+    if catalog.maker(name):
+        env = importlib.import_module(".atari", __package__).make_vector(name, copies, **options)
+    elif name.startswith(ENVPOOL):
+        env = importlib.import_module(".pools", __package__).Pool(name, copies, **options)
+    else:
+        env = gym.make_vec(name, copies, vectorization_mode="vector_entry_point", **options)
+    return Vector(env, name)
 
 
 def register_tasks(name: str) -> None:

@@ -41,6 +41,7 @@ class Policy:
         self.obs_names = ["observation", "desired_goal"] if spaces.get("goal_dim") else ["obs"]
         self.low = np.array(spaces["action_low"], np.float32)
         self.high = np.array(spaces["action_high"], np.float32)
+        self.choices = np.array(spaces["choices"]) if "choices" in spaces else None
         self.goal_columns = slice(*spaces.get("goal_columns", [None]))
         self.units = rows_of(spaces.get("units"), "mean", "std", dtype=np.float64)
         self.limits = rows_of(spaces.get("limits"), "low", "high", dtype=np.float32)
@@ -88,7 +89,12 @@ class Policy:
 
     def to_task(self, action: Array) -> Array:
         if self.spaces.get("actions"):
-            return action
+            # A tensor can hold no text, so an exported program gives such a label's number
+            if self.choices is None or (
+                isinstance(action, Tensor) and self.choices.dtype.kind == "U"
+            ):
+                return action
+            return like(action, self.choices)[0][action]
         low, high = like(action, self.low, self.high)
         scaled = (high + low) / 2 + action.reshape(-1, *low.shape) * (high - low) / 2
         return scaled.clip(low, high)
@@ -109,22 +115,34 @@ class Policy:
         return [self.from_task(obs), self.held(goal, self.goal_columns)]
 
     @torch.no_grad()
-    def act(self, obs: Any) -> np.ndarray:
+    def act(self, obs: Any, mask: Any = None) -> np.ndarray:
         """The agent's actions, before they are mapped to the task's units."""
-        inputs = [torch.from_numpy(x).to(self.device) for x in self.agent_inputs(*self.arrays(obs))]
-        return self.agent.act(*inputs).cpu().numpy()
+        arrays = self.agent_inputs(*self.arrays(obs)) + self.masks(mask)
+        return self.agent.act(*[torch.from_numpy(x).to(self.device) for x in arrays]).cpu().numpy()
 
-    def __call__(self, obs: Any) -> np.ndarray:
-        if self.greedy:
-            return self.greedy(np.asarray(obs).reshape(-1, *self.obs_shape))
-        return self.to_task(self.act(obs))
+    def masks(self, mask: Any) -> list[np.ndarray]:
+        """As the agent's further inputs: a row for each observation, or one for them all."""
+        if mask is None:
+            return []
+        rows = np.array(mask, bool, ndmin=2)
+        if rows.shape[1] != self.spaces["actions"] or not rows.any(1).all():
+            raise ValueError(f"a mask has {self.spaces['actions']} entries, and allows some action")
+        return [rows]
+
+    def __call__(self, obs: Any, mask: Any = None) -> np.ndarray:
+        if not self.greedy:
+            return self.to_task(self.act(obs, mask))
+        action = self.greedy(np.asarray(obs).reshape(-1, *self.obs_shape), *self.masks(mask))
+        return self.to_task(action) if self.spaces.get("actions") else action
 
     def act_from(self, *observed: Tensor, **inputs: Tensor) -> Any:
-        """The policy in plain PyTorch, which is what is exported. `inputs` are the noise or history
-        that the agent's `act_from` takes, with any past `observations` raw."""
+        """The policy in plain PyTorch, which is what is exported. `inputs` are the noise, mask or
+        history that the agent's `act_from` takes, with any past `observations` raw."""
         act = getattr(self.agent, "act_from", None) or self.agent.act
         if self.greedy:
-            return act(cast(observed[0], "float64").reshape(-1, *self.obs_shape), *inputs.values())
+            obs = cast(observed[0], "float64").reshape(-1, *self.obs_shape)
+            action = act(obs, *inputs.values())
+            return self.to_task(action) if self.spaces.get("actions") else action
         if "observations" in inputs:
             past = inputs["observations"]
             inputs["observations"] = self.from_task(past).reshape(past.shape)

@@ -10,6 +10,7 @@ from contextlib import closing
 from copy import deepcopy
 from typing import Any, Literal
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
@@ -31,24 +32,32 @@ def same(one: Any, other: Any) -> bool:
     return data_equivalence(one, other, exact=True)
 
 
+def trial_action(space: Any, rng: np.random.Generator | None, mask: np.ndarray | None) -> Any:
+    """A small random action, or without `rng` an idle one. Of choices, that is the first."""
+    if isinstance(space, gym.spaces.Discrete):
+        allowed = np.arange(space.n) if mask is None else np.flatnonzero(mask)
+        return space.start + (rng.choice(allowed) if rng else allowed[0])
+    idle = np.clip(0.0, space.low, space.high)
+    if not rng:
+        return idle
+    return rng.uniform(np.maximum(space.low, idle - 1), np.minimum(space.high, idle + 1))
+
+
 def trial(env: Any, steps: float, seed: int | None = 0, global_seed: int = 0) -> list[Any]:
     """The first observations and rewards under an idle action, and then small random ones. Without
     a `seed`, the episode in progress goes on."""
-    space = env.action_space
-    action = idle = np.clip(0.0, space.low, space.high)
-    low = np.maximum(space.low, idle - 1)
-    high = np.minimum(space.high, idle + 1)
     rng = np.random.default_rng(0)
     name = extra(env, "name")
     with keeping_random_state(), blame(f"{name} does not follow Gymnasium's interface"):
         seed_everything(global_seed)
         seen = [] if seed is None else [deepcopy(env.reset(seed=seed)[0])]
+        action = trial_action(env.action_space, None, extra(env, "latest_mask"))
         while steps > 0:
-            obs, reward, terminated, truncated, _ = env.step(action)
+            obs, reward, terminated, truncated, info = env.step(action)
             if len(seen) <= 2 * STEPS:
                 seen += [deepcopy(obs), reward]
             steps = 0 if terminated or truncated else steps - 1
-            action = rng.uniform(low, high)
+            action = trial_action(env.action_space, rng, info.get("action_mask"))
     return seen
 
 

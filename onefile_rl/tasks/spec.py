@@ -12,10 +12,24 @@ from ..hashing import versions
 from ..messages import UserError
 from .benchmarks import catalog
 from .copies import Make
-from .probe import Seeding, probe
-from .wrappers import extra
+from .probe import Seeding, probe, trial
+from .wrappers import Flat, count_choices, extra
 
 ScoreKind = Literal["d4rl", "minari", "ogbench", "human", "own"]
+Kind = Literal["continuous", "discrete", "atari"]  # of task that a script is for
+Family = Literal["online", "offline"]
+COUNTERPARTS = {
+    "online": {
+        "continuous": "online/ppo_continuous.py or sac_continuous.py",
+        "discrete": "online/ppo_discrete.py, dqn.py or pqn.py",
+        "atari": "atari/ppo_atari.py or dqn_atari.py",
+    },
+    "offline": {
+        "continuous": "offline/autobrac.py, cql.py or bc.py",
+        "discrete": "offline/cql_discrete.py or bc_discrete.py",
+        "atari": "atari/cql_atari.py or bc_atari.py",
+    },
+}
 
 
 class Spaces(TypedDict):
@@ -34,6 +48,9 @@ class Spaces(TypedDict):
     score_kind: ScoreKind | None  # None leaves the return, and any successes
     simulators: dict[str, str]  # the version of each library that can change what the task does
     benchmark_code: str  # a hash of our code that makes it
+    choices: NotRequired[list[Any]]  # the actions' own numbers or labels, unless they are 0, 1, 2…
+    masked: NotRequired[bool]  # whether the task or the data says which actions are allowed
+    batched_from: NotRequired[int]  # the fewest copies that are stepped by one batched simulator
     # The rest comes from a dataset
     names: NotRequired[Json]  # of the observations, actions and reward, if a table gave them
     units: NotRequired[Json]  # each column's mean and std, if the agent sees it standardised
@@ -43,14 +60,15 @@ class Spaces(TypedDict):
     obs_std: NotRequired[list[float]]  # each column's spread in the data, to judge nearness by
 
 
-def from_data(obs_dim: int, low: np.ndarray, high: np.ndarray) -> Spaces:
-    """For rows of numbers and actions within these bounds, with no environment."""
+def from_data(obs_dim: int, action: Any) -> Spaces:
+    """For rows of numbers and this space of actions, with no environment."""
+    low, high = np.zeros((2, 0), np.float32) if count_choices(action) else (action.low, action.high)
     return Spaces(
         obs_dim=obs_dim,
         obs_shape=[obs_dim],
         obs_dtype="float32",
         goal_dim=0,
-        actions=0,
+        actions=count_choices(action),
         action_low=low.tolist(),
         action_high=high.tolist(),
         action_dtype=np.result_type(low.dtype, np.float32).name,
@@ -62,21 +80,35 @@ def from_data(obs_dim: int, low: np.ndarray, high: np.ndarray) -> Spaces:
     )
 
 
-def from_env(env: Any, discrete: bool = False) -> Spaces:
+def check_kind(name: str, env: gym.Env, kind: Kind, family: Family) -> None:
+    """Refuse actions of another kind than the script's, and name the scripts that take them."""
+    action = env.action_space
+    has_frames = env.has_wrapper_attr("noop_max")
+    if not isinstance(action, gym.spaces.Discrete | gym.spaces.Box):
+        cause = f"{name} has a {type(action).__name__} action space"
+        raise UserError(f"{cause}; the scripts take a Box or a Discrete one")
+    found = "discrete" if count_choices(action) else "continuous"
+    found = "atari" if has_frames else found
+    if found != kind:
+        what = "is an Atari game" if has_frames else f"has {found} actions"
+        other = COUNTERPARTS[family][found]
+        raise UserError(f"{name} {what}, which this script does not take; use {other}")
+
+
+def from_env(env: Any, kind: Kind = "continuous", family: Family = "online") -> Spaces:
     """For an environment of `make_env`'s. It is taken to follow its seed."""
     name = extra(env, "name")
-    if not isinstance(env.action_space, gym.spaces.Discrete if discrete else gym.spaces.Box):
-        found = f"{name} has a {type(env.action_space).__name__} action space"
-        raise UserError(f"{found}; choose a {'discrete' if discrete else 'continuous (Box)'} task")
     action: Any = env.action_space
+    check_kind(name, env, kind, family)
     parts = getattr(env.observation_space, "spaces", {"observation": env.observation_space})
     obs = parts["observation"]
-    bounds = np.zeros((2, 0), np.float32) if discrete else (action.low, action.high)
-    spaces = from_data(math.prod(obs.shape), *bounds)
-    if discrete:
-        spaces["actions"] = int(action.n)
-    if discrete and obs.dtype == np.uint8:  # frames
+    spaces = from_data(math.prod(obs.shape), action)
+    if kind == "discrete" and action.start:
+        spaces["choices"] = (action.start + np.arange(action.n)).tolist()
+    if kind == "atari":
         spaces.update({"obs_shape": list(obs.shape), "obs_dtype": "uint8"})
+    if isinstance(env, Flat) and env.batched_from:  # a batch would lack any wrapper of the script's
+        spaces["batched_from"] = env.batched_from
     if "desired_goal" in parts:
         spaces["goal_dim"] = math.prod(parts["desired_goal"].shape)
     spaces["time_limit"] = env.spec and env.spec.max_episode_steps
@@ -105,18 +137,26 @@ def simulators(env: gym.Env) -> list[str]:
     return ["gymnasium", "gymnasium-robotics", "mujoco", "ogbench"]
 
 
-def read_spaces(make: Make) -> Spaces:
+def read_spaces(make: Make, kind: Kind = "continuous", family: Family = "online") -> Spaces:
     """The record of the task that `make` opens. A broken task fails here, and not in mid-run."""
     with make() as env:
-        spaces = from_env(env)
+        spaces = from_env(env, kind, family)
     name = extra(env, "name")
     if not catalog.is_benchmark(name):
         before = set(task_files.opened[name])
         with task_files.watching(name):
             spaces["seeding"] = probe(make)
+            if kind == "discrete" and gives_masks(make):
+                spaces["masked"] = True
         if spaces["seeding"] == "none":  # its episodes may open other files each time
             task_files.opened[name] = before
     return spaces
+
+
+def gives_masks(make: Make) -> bool:
+    with make() as env:
+        trial(env, 1)
+        return extra(env, "latest_mask") is not None
 
 
 def action_bounds(spaces: Spaces) -> np.ndarray:

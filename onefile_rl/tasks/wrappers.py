@@ -20,9 +20,15 @@ def extra(env: gym.Env, name: str, default: Any = None) -> Any:
     return default if value is None else value
 
 
+def count_choices(space: gym.Space) -> int:
+    """0 if the actions are not discrete."""
+    return int(space.n) if isinstance(space, gym.spaces.Discrete) else 0
+
+
 class Rules(gym.Wrapper):
     """The task gets seeds and actions that it can take. It gives a finite float for a reward, and
-    as info["success"] its latest word on the episode, which is None until it has said one."""
+    as info["success"] its latest word on the episode, which is None until it has said one. Any
+    info["action_mask"] is an array of booleans."""
 
     def __init__(self, env: gym.Env, name: str) -> None:
         super().__init__(env)
@@ -30,21 +36,39 @@ class Rules(gym.Wrapper):
         home = type(env.unwrapped).__module__.partition(".")[0]
         self.takes_any_seed = home in TAKE_ANY_SEED and ":" not in name
         self.action_space = env.action_space  # looked up once, not through each wrapper each step
+        self.choices = count_choices(env.action_space)
         edges = [np.nan_to_num(getattr(env.action_space, edge, 0)) for edge in ("low", "high")]
         self.least, self.most = [edge.ravel().tolist() for edge in edges]
         self.longest = math.inf if env.spec and env.spec.max_episode_steps else LONGEST_EPISODE
         self.steps = 0
         self.success: float | None = None
+        self.latest_mask: np.ndarray | None = None
 
     def reset(self, *, seed: int | None = None, options: Json | None = None) -> tuple[Any, Json]:
         if seed is not None:
             seed = int(seed) if self.takes_any_seed else int(seed) % 2**31  # it may be a C int
         self.steps = 0
         self.success = None
-        return self.env.reset(seed=seed, options=options)
+        self.latest_mask = None
+        obs, info = self.env.reset(seed=seed, options=options)
+        return obs, self.with_mask(info, ended=False) if self.choices else info
+
+    def with_mask(self, info: Json, ended: bool) -> Json:
+        if info.get("action_mask") is None:
+            return info
+        mask = np.array(info["action_mask"], bool).ravel()
+        if len(mask) != self.choices:
+            sizes = f"{len(mask)} entries, for {self.choices} actions"
+            raise UserError(f"{self.name} gave an action_mask with {sizes}")
+        if not (mask.any() or ended):
+            raise UserError(f"{self.name} gave an action_mask that allows nothing, in mid-episode")
+        self.latest_mask = mask if mask.any() else ~mask
+        return {**info, "action_mask": self.latest_mask}
 
     def fit(self, action: Any) -> Any:
         space = self.action_space
+        if self.choices:
+            return int(action.item() if isinstance(action, np.ndarray) else action)
         if not isinstance(space, gym.spaces.Box):
             return action
         action = np.array(action).reshape(space.shape)
@@ -70,6 +94,8 @@ class Rules(gym.Wrapper):
                 f"an episode of {self.name} has not ended after {self.steps:,} steps, so it cannot "
                 "be scored; register the task with max_episode_steps"
             )
+        if self.choices:
+            info = self.with_mask(info, terminated or truncated)
         success = info.get("success", info.get("is_success"))
         if success is not None:
             self.success = float(np.asarray(success).item())
@@ -83,6 +109,7 @@ class Flat(gym.ObservationWrapper):
         super().__init__(env)
         self.name = name
         self.data_reference: list[float] | None = None
+        self.batched_from: int | None = None
         self.task_space = env.observation_space
         self.size = gym.spaces.flatdim(self.task_space)
         if not isinstance(self.task_space, gym.spaces.Box):

@@ -110,7 +110,8 @@ class Checker(Runs):
         self.require_fast_path()
 
     def task_repeats(self) -> bool:
-        return read_json(self.baseline / "config.json")["spaces"]["seeding"] in ("seed", "global")
+        seeding = read_json(self.baseline / "config.json")["spaces"]["seeding"]
+        return seeding in ("seed", "global") and runs.read_checkpoint(self.baseline)["exact"]
 
 
 COMPARISONS = [

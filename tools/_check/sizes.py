@@ -7,6 +7,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from onefile_rl import tasks
 from onefile_rl.files import Json
 from onefile_rl.messages import UserError
 
@@ -18,12 +21,34 @@ SIZES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 PHASE = 8  # steps
 
 
-def small_task(script: Any, takes_data: bool) -> str:
+def small_task(script: Any, defaults: Json, text: str) -> str:
     """The first of our tasks that the script can make."""
-    for name in SIZES["with_data" if takes_data else "without_data"]:
+    if "eval_max_frames" in defaults:
+        return "breakout"
+    if re.search(r'"discrete"|discrete=True', text):
+        return "CartPole-v1"
+    for name in SIZES["with_data" if "dataset" in defaults else "without_data"]:
         with contextlib.suppress(UserError), script.make_env(name):
             return name
     raise UserError("its make_env opens none of the usual small tasks; give --env")
+
+
+def random_play(name: str, path: Path) -> Path:
+    rows = []
+    with tasks.make_env(name) as env:
+        env.action_space.seed(0)
+        for seed in range(10):
+            obs, _ = env.reset(seed=seed)
+            ended = False
+            while not ended:
+                action = env.action_space.sample()
+                next_obs, reward, terminated, truncated, _ = env.step(action)
+                rows.append((obs, action, reward, terminated, truncated))
+                obs, ended = next_obs, terminated or truncated
+    keys = ("observations", "actions", "rewards", "terminals", "timeouts")
+    columns: Json = dict(zip(keys, zip(*rows, strict=True), strict=True))
+    np.savez(path, **columns)
+    return path
 
 
 def short_run(path: Path, flags: list[str], scratch: Path, narrow: bool) -> list[str]:
@@ -48,9 +73,11 @@ def short_run(path: Path, flags: list[str], scratch: Path, narrow: bool) -> list
 
     has_task = ":" in defaults["env"] or defaults.get("dataset")
     if not (has_task or value_of(flags, "env") or value_of(flags, "dataset")):
-        settings["env"] = small_task(script, "dataset" in defaults)
+        settings["env"] = small_task(script, defaults, path.read_text())
         settings["dataset"] = ROOT / "samples/pen.hdf5"
-        if settings["env"] == "breakout":
+        if settings["env"] == "CartPole-v1":
+            settings["dataset"] = random_play(settings["env"], scratch / "random.npz")
+        if settings["env"] == "breakout" and "dataset" in defaults:
             settings["dataset"] = scratch / "recording"
             record_atari.record(record_atari.Options("breakout", settings["dataset"], 60))
     if "updates_per_cycle" in defaults:  # a cycle is whole episodes

@@ -196,6 +196,8 @@ def flags(names: list[str], arrays: Arrays, leading: int, has_filler: bool) -> n
 
 def to_table(arrays: Arrays, job: Job) -> Table:
     arrays = renamed(arrays, job)
+    if "infos/action_mask" in arrays:
+        arrays = {"action_mask": arrays["infos/action_mask"]} | arrays
     present = {name.split("/")[0] for name in arrays}
     found = {ours: [name for name in names if name in present] for ours, names in NAMES.items()}
     required = ["observations", "actions", *(["rewards"] if job.has_rewards else [])]
@@ -217,7 +219,7 @@ def to_table(arrays: Arrays, job: Job) -> Table:
             job.changes.append(f"'{names[0]}' is read as '{ours}'.")
         if ours in FLAGS:
             table[ours] = flags(names, arrays, leading, bool(np.isnan(table["actions"]).any()))
-        elif ours == "rewards":
+        elif ours in ("rewards", "action_probabilities"):
             table[ours] = one_for_each_step(names[0], arrays, leading)
         elif ours == "actions" or names[0] in arrays:
             table[ours] = numbers(names[0], arrays)

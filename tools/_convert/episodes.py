@@ -12,7 +12,14 @@ from .columns import ENDS, GROUPS, ONE_FILE, flagged_ends, labelled_ends, pieces
 from .continuity import Ruler, same_rows
 from .job import Job, Table, blank, flat, missing, select
 
-STEPS = ("observations", "actions", "rewards", "next_observations")
+STEPS: tuple[str, ...] = (
+    "observations",
+    "actions",
+    "rewards",
+    "action_masks",
+    "action_probabilities",
+)
+STEPS += ("next_action_masks", "next_observations")
 MARKS = {"timeouts", "episode_terminals", "dones", "episode_ids"}  # which show time limits
 
 
@@ -20,7 +27,7 @@ MARKS = {"timeouts", "episode_terminals", "dones", "episode_ids"}  # which show 
 class Episodes:
     """One after another, with a row for each step."""
 
-    steps: Table  # of STEPS, the last of which may be absent
+    steps: Table  # of STEPS, all but the first three of which may be absent
     terminal: np.ndarray
     last: np.ndarray  # of an episode
     finished: np.ndarray  # the last row of an episode that did not just break off
@@ -115,7 +122,7 @@ def undo_shift(table: Table, job: Job) -> Table:
     job.changes.append(f"The {' and '.join(late)} are stored a row late, and are moved back.")
     if "actions" in late:
         job.observations_after = False  # which would move them again
-        late.append("place")
+        late += ["place", *table.keys() & {"action_probabilities"}]
     return table | {name: np.roll(table[name], -1, 0) for name in late}
 
 

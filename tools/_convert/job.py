@@ -14,7 +14,7 @@ Table = dict[str, np.ndarray]  # arrays with a row for each step
 PARQUET = (".parquet", ".pq")
 FOR_ANY = {"source", "out", "overwrite", "horizon", "action_low", "action_high"}
 FOR_TABLES = {"episode", "time", "actions", "reward", "terminal", "observations", "ignore"}
-FOR_TABLES |= {"max_gap", "date_order", "decimal"}
+FOR_TABLES |= {"max_gap", "date_order", "decimal", "discrete", "allowed", "probability"}
 
 
 @dataclass
@@ -39,6 +39,9 @@ class Job:
     episode: str | None = None  # a table's column that tells its episodes apart
     time: list[str] | None = None  # a table's column of numbers or dates, or its date and its time
     actions: list[str] | None = None  # a table's columns that the policy is to set
+    discrete: FlagCreatePairsOff[bool] = False  # that one column is a choice, even if of numbers
+    allowed: list[str] | None = None  # LABEL=COLUMN: a table's column that is 1 where it is allowed
+    probability: str | None = None  # a table's column with the chance of the action that was taken
     reward: str | None = None  # a table's column of rewards
     terminal: str | None = None  # a table's column that is 1 or true where the task ended
     observations: list[str] | None = None  # a table's columns to observe; by default, the others

@@ -9,15 +9,18 @@ from onefile_rl.messages import UserError, nearest
 
 from . import cuts
 from .episodes import Episodes
-from .job import Job
+from .job import Job, Table, flat, select
+from .labels import allowed_columns, is_text, read_choices, switches
 from .numbers import as_numbers, decimal_mark, numbers
 from .sheet import UNNAMED, Sheet, quoted, read_sheet
 from .times import times
 
 INDEXES = (UNNAMED, "Unnamed: 0", "__index_level_0__")  # as pandas saves its row numbers
 ENOUGH = 20  # episodes, since an estimate holds whole ones out
+FEW = 10  # values of an action, which may then be a choice
 FLAGS = (
     "--actions A B      the columns that the policy is to set (required)",
+    "--discrete         that one column is a choice among its values; text always is",
     "--reward COLUMN    what each step earned; more is better (required)",
     "--episode COLUMN   the batch, trip or trial that a row belongs to, if there are several",
     "--time COLUMN      numbers or dates, which sort the rows and show the gaps",
@@ -41,10 +44,10 @@ def describe(sheet: Sheet) -> Iterator[str]:
 
 def named_columns(sheet: Sheet, job: Job) -> list[str]:
     """All but the observations. Each must exist, and have one part to play."""
-    single = [name for name in (job.episode, job.reward, job.terminal) if name is not None]
+    single = [name for name in (job.episode, job.reward, job.terminal, job.probability) if name]
     named = [*single, *(job.time or []), *(job.actions or []), *(job.ignore or [])]
     known = sheet.cells.columns
-    for name in [*named, *(job.observations or [])]:
+    for name in [*named, *(job.observations or []), *allowed_columns(job).values()]:
         if name not in known:
             alike = [each for each in known if each.casefold() == name.casefold()]
             hint = f" Did you mean {alike[0]}?" if alike else nearest(name, known)
@@ -89,15 +92,6 @@ def refuse_text(sheet: Sheet, names: list[str]) -> None:
         sheet.refuse(column, faulty.to_numpy(), fault)
 
 
-def terminals(sheet: Sheet, name: str, mark: str) -> np.ndarray:
-    """An empty cell is no end, since people mark only the ends."""
-    column = sheet.cells[name]
-    values = as_numbers(column, mark).to_numpy()
-    faulty = column.is_not_null().to_numpy() & (values != 0) & (values != 1)
-    sheet.refuse(column, faulty, "is not 0 or 1, nor true or false")
-    return values == 1
-
-
 def bounds(sheet: Sheet, names: list[str], actions: np.ndarray, job: Job) -> dict[str, np.ndarray]:
     """As float32, like the actions, so that one at its bound is not rounded past it."""
     given = [np.array(each, np.float32) for each in (job.action_low, job.action_high)]
@@ -110,6 +104,20 @@ def bounds(sheet: Sheet, names: list[str], actions: np.ndarray, job: Job) -> dic
         fault = f"is outside the action's bounds, {least:g} to {most:g}"
         sheet.refuse(sheet.cells[name], (values < least) | (values > most), fault)
     return {"action_low": low, "action_high": high}
+
+
+def read_amounts(sheet: Sheet, mark: str, job: Job) -> Table:
+    names = job.actions or []
+    actions = np.stack([numbers(sheet, name, mark) for name in names], axis=1, dtype=np.float32)
+    if job.action_low:
+        job.metadata |= bounds(sheet, names, actions, job)
+    if (
+        len(names) == 1
+        and 1 < (count := len(np.unique(actions[:10_000]))) <= FEW < len(actions) / 5
+    ):
+        remedy = "If the policy must choose among those, add --discrete."
+        job.doubts.append(f"'{names[0]}' takes only {count} values. {remedy}")
+    return {"actions": actions}
 
 
 def arrange(
@@ -145,9 +153,9 @@ def doubts(episodes: Episodes, names: list[str]) -> Iterator[str]:
         horizon = lengths.sum() // (2 * ENOUGH)
         remedy = f" To cut the log into more, add --horizon {horizon}." if horizon >= 10 else ""
         yield f"Episodes: only {len(lengths)}. A verdict is surest from about {ENOUGH}.{remedy}"
-    if singles := (lengths == 1).sum():
+    if singles := ((lengths == 1) & ~episodes.terminal[episodes.last]).sum():
         yield f"Episodes of a single row: {singles:,}. Check --episode, --terminal and --max-gap."
-    columns = [*obs.T, *episodes.steps["actions"].T, episodes.steps["rewards"]]
+    columns = [*obs.T, *flat(episodes.steps["actions"]).T, episodes.steps["rewards"]]
     for name, values in zip(names, columns, strict=True):
         if values.min() == values.max():
             yield f"'{name}' never changes."
@@ -168,31 +176,31 @@ def read_table(job: Job) -> Episodes | None:
     if not job.observations:
         refuse_text(sheet, observed)
     names = [*observed, *job.actions, job.reward]
-    mark = job.decimal or decimal_mark(sheet, [*names, *(job.time or [])])
+    has_labels = len(job.actions) == 1 and is_text(sheet.cells[job.actions[0]])
+    job.discrete |= bool(has_labels or job.allowed or job.probability)
+    further = [*(job.time or []), *([job.probability] if job.probability else [])]
+    mark = job.decimal or decimal_mark(sheet, [*names, *further])
     job.changes.append(f"The observations are {', '.join(observed)}.")
     if mark == ",":
         job.changes.append("The numbers have decimal commas.")
 
-    values = [numbers(sheet, name, mark) for name in names]
-    actions = np.stack(values[len(observed) : -1], axis=1, dtype=np.float32)
+    obs = [numbers(sheet, name, mark) for name in observed]
+    reward = numbers(sheet, job.reward, mark)
     job.metadata = {
         "observation_names": observed,
         "action_names": job.actions,
         "reward_name": job.reward,
     }
-    if job.action_low:
-        job.metadata |= bounds(sheet, job.actions, actions, job)
-    terminal = np.zeros(len(actions), bool)
-    if job.terminal:
-        terminal = terminals(sheet, job.terminal, mark)
+    taken = read_choices(sheet, mark, job) if job.discrete else read_amounts(sheet, mark, job)
+    terminal = switches(sheet, job.terminal, mark) if job.terminal else np.zeros(len(reward), bool)
 
-    rows, last = arrange(sheet, values, terminal, mark, job)
-    if last.all():
+    rows, last = arrange(sheet, [*obs, *flat(taken["actions"]).T, reward], terminal, mark, job)
+    if last.all() and not terminal.all():  # which says that each row is a decision of its own
         raise UserError("every episode has one row; check --episode, --terminal and --max-gap")
     steps = {
-        "observations": np.stack([each[rows] for each in values[: len(observed)]], axis=1),
-        "actions": actions[rows],
-        "rewards": values[-1][rows].astype(np.float32),
+        "observations": np.stack([each[rows] for each in obs], axis=1),
+        **select(taken, rows),
+        "rewards": reward[rows].astype(np.float32),
     }
     episodes = Episodes(steps, terminal[rows], last, finished=last, limits_known=True)
     job.doubts += doubts(episodes, names)

@@ -14,13 +14,18 @@ MOST_ROWS = 200_000  # to fit or to test on. A fit is too short to make use of m
 
 
 class Episodes:
-    """Observations are standardised, actions are in [-1, 1], and rewards are the user's own."""
+    """Observations are standardised, actions are in [-1, 1] or one-hot, and rewards are raw."""
 
     def __init__(self, dataset: data.Dataset, reserve: float) -> None:
         self.spaces = dataset.spaces
         columns = {name: torch.from_numpy(column) for name, column in dataset.columns.items()}
         self.obs, self.action, self.reward = columns["obs"], columns["action"], columns["reward"]
         self.next_obs, self.terminal = columns["next_obs"], columns["terminal"]
+        self.choices = self.spaces["actions"]
+        if self.choices:
+            self.action = torch.eye(self.choices)[self.action]
+        self.mask = columns["mask"] if "masked" in self.spaces else None
+        self.probability = columns.get("probability")
         if dataset.lengths.max() == 1:  # separate decisions, with nothing that follows them
             self.terminal = torch.ones_like(self.terminal)
 
@@ -78,7 +83,11 @@ class Actor:
     def reset(self) -> None:
         self.policy.reset()
 
-    def act(self, obs: Tensor) -> Tensor:
+    def act(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
+        if choices := self.episodes.choices:
+            labels = self.policy(self.episodes.raw_obs(obs), None if mask is None else mask.numpy())
+            known = np.array(self.episodes.spaces.get("choices", range(choices)))
+            return torch.from_numpy(labels[:, None] == known).float()
         middle, radius = self.episodes.action_scale()
         action = self.policy(self.episodes.raw_obs(obs)).reshape(len(obs), -1)
         if not np.isfinite(action).all():
@@ -97,6 +106,7 @@ class Actor:
         for step in range(logged.lengths[chosen].max()):
             going = step < logged.lengths[chosen]
             rows = logged.first[chosen] + np.where(going, step, 0)
-            actions[rows[going]] = self.act(logged.obs[rows])[going]
+            mask = None if logged.mask is None else logged.mask[rows]
+            actions[rows[going]] = self.act(logged.obs[rows], mask)[going]
             self.receive(logged.reward[rows])
         return actions

@@ -7,6 +7,7 @@ logged actions. There is no Huber loss and no minimum over critics, since both w
 """
 
 import copy
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -43,14 +44,42 @@ def first_values(logs: Episodes, actions: Tensor, updates: int) -> np.ndarray:
     following = (rows + 1).clamp(max=len(actions) - 1)
     inputs = torch.cat([logs.obs[rows], logs.action[rows]], 1)
     next_inputs = torch.cat([logs.next_obs[rows], actions[following]], 1)
-
-    # The network learns (Q - mean) / std, whose Bellman equation has the rewards below
     gamma = discount(logs)
-    reward, carried = logs.reward[rows].double(), gamma * (1 - logs.terminal[rows].double())
+    carried = gamma * (1 - logs.terminal[rows].double())
+    q = fit(inputs, logs.reward[rows].double(), next_inputs, carried, 1 / (1 - gamma), updates)
+    first = logs.first[logs.fitted]
+    return q(torch.cat([logs.obs[first], actions[first]], 1))
+
+
+def values_to_the_end(
+    logs: Episodes, rows: Tensor, actions: Tensor, updates: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """At these rows of whole episodes, Q for the logged action and for the policy's. This Q is not
+    discounted. It sees the clock, and counts the rewards until the episode's end."""
+    step = rows - torch.from_numpy(logs.first[logs.episode[rows]])
+    seen = torch.cat([logs.obs[rows], 4 * step[:, None] / logs.lengths.max()], 1)
+    logged, own = (torch.cat([seen, taken[rows]], 1) for taken in (logs.action, actions))
+    carried = (step.roll(-1) > 0).double()
+    horizon = len(rows) / int((step == 0).sum())
+    q = fit(logged, logs.reward[rows].double(), own.roll(-1, 0), carried, horizon, updates)
+    return q(logged), q(own)
+
+
+def fit(
+    inputs: Tensor,
+    reward: Tensor,
+    next_inputs: Tensor,
+    carried: Tensor,
+    horizon: float,
+    updates: int,
+) -> Callable[[Tensor], np.ndarray]:
+    """Q. `carried` is the weight of the next row's, and `horizon` about how many rewards count."""
+    # The network learns (Q - mean) / std, whose Bellman equation has the rewards below
     mean = reward.mean() / (1 - carried.mean())
     centred = reward - (1 - carried) * mean
-    std = 2 * centred.std() / (1 - gamma) ** 0.5 + 1e-30
-    bounds = [torch.stack([x, x / (1 - gamma)]) for x in reward.aminmax()]
+    std = 2 * centred.std() * horizon**0.5 + 1e-30
+    most = horizon if carried.max() < 1 else len(reward)  # rewards that can add up
+    bounds = [torch.stack([x, x * most]) for x in reward.aminmax()]
     low, high = float((bounds[0].min() - mean) / std), float((bounds[1].max() - mean) / std)
     reward, carried = (centred / std).float(), carried.float()
 
@@ -62,7 +91,7 @@ def first_values(logs: Episodes, actions: Tensor, updates: int) -> np.ndarray:
     target = copy.deepcopy(critic).requires_grad_(False)
     optimizer = torch.optim.Adam(critic.parameters(), 1e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
-    for step, batch in enumerate(torch.randint(len(rows), (updates, BATCH_SIZE)), 1):
+    for step, batch in enumerate(torch.randint(len(inputs), (updates, BATCH_SIZE)), 1):
         goal = (reward[batch] + carried[batch] * target(next_inputs[batch])).clamp(low, high)
         optimizer.zero_grad()
         (critic(inputs[batch]) - goal).square().mean().backward()
@@ -70,6 +99,4 @@ def first_values(logs: Episodes, actions: Tensor, updates: int) -> np.ndarray:
         schedule.step()
         if step % COPY_EVERY == 0:
             target.load_state_dict(critic.state_dict())
-
-    first = logs.first[logs.fitted]
-    return (mean + std * target(torch.cat([logs.obs[first], actions[first]], 1)).double()).numpy()
+    return lambda rows: (mean + std * target(rows).double()).numpy()

@@ -1,4 +1,4 @@
-"""Both estimators, fitted to one file of logs, and the evidence that they give on a policy."""
+"""The estimators, fitted to one file of logs, and the evidence that they give on a policy."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from . import fqe
-from .clone import Clone
+from .clone import Chooser, Clone
 from .episodes import Actor, Episodes
 from .model import Imagined, Models
 from .verdict import Evidence
+from .weighted import doubly_robust
 
 UPDATES = 3000  # of each network
 
@@ -28,9 +29,9 @@ class Judge:
         torch.manual_seed(0)
         self.models = Models(logs)
         self.models.fit(updates)
-        self.clone = Clone(logs)
+        self.clone = Chooser(logs) if logs.choices else Clone(logs)
         self.clone.fit(updates)
-        self.cloned = self.models.imagine(self.clone)
+        self.cloned = self.models.imagine(self.clone, self.clone.mask_at)
         self.logged_values = fqe.first_values(logs, logs.action, updates)
 
     def gain(self, imagined: Imagined) -> tuple[float, float]:
@@ -44,10 +45,30 @@ class Judge:
         between_models = gains.mean(1).var(ddof=1)
         return float(gains.mean()), float(np.sqrt(between_episodes + between_models))
 
+    def weigh(self, actions: Tensor) -> dict[str, Any]:
+        """The doubly robust estimate, for discrete actions."""
+        logs = self.logs
+        episodes = np.intersect1d(logs.fitted, logs.whole)
+        if not logs.choices or len(episodes) < 2:
+            return {}
+        rows = logs.rows(episodes)
+        q, v = fqe.values_to_the_end(logs, rows, actions, self.updates)
+        agrees = (actions[rows] * logs.action[rows]).sum(1).double()
+        fitted = self.clone.log_likelihood(rows, logs.action[rows]).double().exp().clamp(min=1e-6)
+        chances = {"fitted": fitted}
+        if logs.probability is not None:
+            chances["logged"] = logs.probability[rows]
+        found = {}
+        for source, chance in chances.items():
+            ratio, reward = (agrees / chance).numpy(), logs.reward[rows].numpy()
+            estimate, error, worth = doubly_robust(logs.lengths[episodes], ratio, reward, q, v)
+            found[source] = [logs.per_episode * estimate, logs.per_episode * error, worth]
+        return found
+
     def examine(self, policy: Any) -> Finding:
         logs = self.logs
         actor = Actor(policy, logs)
-        imagined = self.models.imagine(actor)
+        imagined = self.models.imagine(actor, self.clone.mask_at)
         actions = actor.on_logs(logs.fitted)
         values = fqe.first_values(logs, actions, self.updates)
         returns = logs.returns[logs.whole]
@@ -66,5 +87,6 @@ class Judge:
             strays=imagined.strays,
             clone_strays=self.cloned.strays,
             untried=self.clone.untried(actions),
+            weighted=self.weigh(actions) or None,
         )
         return Finding(evidence, imagined, actions)

@@ -7,6 +7,7 @@ as a bootstrap does, so their spread shows how far other logs would have led to 
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -25,7 +26,7 @@ IMAGINED_STEPS = 40_000  # about, in each model
 
 class Player(Protocol):
     def reset(self) -> None: ...
-    def act(self, obs: Tensor) -> Tensor: ...
+    def act(self, obs: Tensor, mask: Tensor | None) -> Tensor: ...
     def receive(self, reward: Tensor) -> None: ...
 
 
@@ -83,7 +84,8 @@ class Models(nn.Module):
         logs = self.logs
         mean, log_std, odds = self(logs.obs[rows], logs.action[rows], logs.timed[rows])
         outcome = torch.cat([logs.next_obs[rows] - logs.obs[rows], logs.reward[rows, None]], -1)
-        error = mean - (outcome - self.mean) / self.std.clamp(min=1e-30)
+        # A column that always changes by the same amount, such as a clock, has nothing to predict
+        error = mean - ((outcome - self.mean) / self.std).where(self.std > 0, 0)
         # The mean is fitted by squared error. By likelihood, it would neglect the hard rows.
         misfit = error[..., :-1].detach().square() * (-2 * log_std).exp() / 2 + log_std
         change = (error[..., :-1].square() + 0.01 * misfit).mean(-1) * logs.has_next[rows]
@@ -118,7 +120,7 @@ class Models(nn.Module):
         mean, _, _ = self(logs.obs[tests], logs.action[tests], logs.timed[tests])
         self.usual = float(disagreement(mean).quantile(USUAL))
 
-    def imagine(self, player: Player) -> Imagined:
+    def imagine(self, player: Player, mask_at: Callable[[Tensor], Tensor | None]) -> Imagined:
         """From logged first rows, and for as long as those episodes lasted or could have."""
         logs = self.logs
         longest = logs.lengths.max()
@@ -138,7 +140,8 @@ class Models(nn.Module):
         steps = strays = 0.0
         shown = []
         for step in range(1, int(length.max()) + 1):
-            mean, log_std, odds = self(obs, player.act(obs), by_clock * (length == step))
+            action = player.act(obs, mask_at(obs))
+            mean, log_std, odds = self(obs, action, by_clock * (length == step))
             outcome = self.mean + self.std * mean[own]
             reward = outcome[:, -1].clamp(self.least, self.most)
             player.receive(reward)

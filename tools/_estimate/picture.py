@@ -18,6 +18,7 @@ from .verdict import describe
 
 PER_ROW = 4  # panels
 MOST_COLUMNS = 11  # of the observation, with the reward after them
+MOST_CHOICES = 30  # the commonest
 LOGGED, POLICY = "#888888", "#0072b2"
 
 
@@ -43,6 +44,19 @@ def draw_actions(axes: list[Axes], logs: Episodes, finding: Finding) -> None:
         panel.set_ylabel(f"policy (mean {ours[:, k].mean():.4g})")
 
 
+def draw_choices(panel: Axes, logs: Episodes, finding: Finding) -> None:
+    rows = logs.rows(logs.fitted)
+    logged, ours = (100 * x[rows].mean(0).numpy() for x in (logs.action, finding.actions))
+    shown = np.sort(np.argsort(-np.maximum(logged, ours))[:MOST_CHOICES])
+    places = np.arange(len(shown))
+    panel.bar(places - 0.2, logged[shown], 0.4, color=LOGGED, label="logged")
+    panel.bar(places + 0.2, ours[shown], 0.4, color=POLICY, label="policy")
+    labels = logs.spaces.get("choices", range(logs.choices))
+    panel.set_xticks(places, [str(labels[k])[:20] for k in shown], rotation=30 * (len(shown) > 8))
+    panel.set_ylabel("% of the logged situations")
+    panel.legend(frameon=False)
+
+
 def draw_episodes(axes: list[Axes], logs: Episodes, finding: Finding) -> None:
     for k, episode in enumerate(finding.imagined.starts[: finding.imagined.shown.shape[1]]):
         rows = slice(logs.first[episode], logs.first[episode] + logs.lengths[episode])
@@ -61,7 +75,7 @@ def draw_episodes(axes: list[Axes], logs: Episodes, finding: Finding) -> None:
 
 @matplotlib.rc_context({"text.parse_math": False, "font.size": 9})  # a name may hold a $
 def draw(logs: Episodes, finding: Finding, result: Json) -> bytes:
-    actions = names_of(logs, "actions", logs.action.shape[1])
+    actions = names_of(logs, "actions", 1 if logs.choices else logs.action.shape[1])
     columns = names_of(logs, "observations", logs.obs.shape[1])[:MOST_COLUMNS]
     columns = [*columns, logs.spaces.get("names", {}).get("reward", "reward")]
     width = len(columns) if len(columns) <= PER_ROW + 1 else PER_ROW
@@ -70,9 +84,15 @@ def draw(logs: Episodes, finding: Finding, result: Json) -> bytes:
     figure.suptitle(f"{result['verdict'].capitalize()}. {describe(result)}", fontweight="bold")
     grid = figure.add_gridspec(2, height_ratios=heights)
     upper, lower = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-    upper.suptitle("Its action in each logged situation. On the grey line it is the logged one.")
+    if logs.choices:
+        upper.suptitle("How often it would take each action, and how often the logs did.")
+        draw_choices(upper.add_subplot(title=actions[0]), logs, finding)
+    else:
+        upper.suptitle(
+            "Its action in each logged situation. On the grey line it is the logged one."
+        )
+        draw_actions(panels(upper, actions, width), logs, finding)
     lower.suptitle("Its imagined episodes, and the logged ones that began at the same rows.")
-    draw_actions(panels(upper, actions, width), logs, finding)
     draw_episodes(panels(lower, columns, width), logs, finding)
     png = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # about characters that the font lacks

@@ -11,6 +11,7 @@ MISS_OF_SPREAD = 0.5  # an estimator may miss the logs' return by this share of 
 MISS_OF_GAIN = 0.25  # or by this share of the difference that it finds
 STRAYS = 0.1  # the most steps, as a share, at which the models may disagree unusually
 UNTRIED = 0.5  # the most logged situations, as a share, in which its action may be an untried one
+ENOUGH = 20  # episodes that the doubly robust estimate must be worth, to count in a verdict
 
 
 class Evidence(NamedTuple):
@@ -26,19 +27,28 @@ class Evidence(NamedTuple):
     strays: float  # the share of imagined steps at which the models disagree unusually
     clone_strays: float  # the same for the copy
     untried: float  # the share of logged situations in which its action is one that nobody tried
+    # For discrete actions: the doubly robust estimate, its standard error, and how many episodes
+    # its weights are worth. It is for "fitted" probabilities, and for any "logged" ones.
+    weighted: dict[str, list[float]] | None = None
 
 
 def decide(found: Evidence) -> Json:
     """The verdict and its reason, with the returns of an episode."""
     margin = ERRORS * found.error + abs(found.miss)
     estimate = found.logged + found.gain
-    result = dict(logged=found.logged, estimate=estimate)
+    result: Json = dict(logged=found.logged, estimate=estimate)
     result |= dict(low=estimate - margin, high=estimate + margin)
-    if reason := doubt(found, margin):
+    if found.weighted:
+        source = "logged" if "logged" in found.weighted else "fitted"
+        middle, error, episodes = found.weighted[source]
+        result["weighted"] = dict(logged=found.logged, estimate=middle, episodes=episodes)
+        result["weighted"] |= dict(low=middle - ERRORS * error, high=middle + ERRORS * error)
+        result["weighted"]["probabilities"] = source
+    if reason := doubt(found, margin) or contradiction(result):
         return result | dict(verdict="unclear", reason=reason)
     verdict, more = ("better", "more") if found.gain > 0 else ("worse", "less")
     reason = (
-        f"Both estimators get the logs' own return right, both find that the policy earns {more}, "
+        f"The estimators get the logs' own return right, they find that the policy earns {more}, "
         "and it stays in situations that the logs cover."
     )
     return result | dict(verdict=verdict, reason=reason)
@@ -79,6 +89,16 @@ def doubt(found: Evidence, margin: float) -> str | None:
     return None
 
 
+def contradiction(result: Json) -> str | None:
+    weighted = result.get("weighted")
+    if not weighted or weighted["episodes"] < ENOUGH:
+        return None
+    same_side = (weighted["estimate"] > result["logged"]) == (result["estimate"] > result["logged"])
+    if same_side and weighted["low"] <= result["high"] and result["low"] <= weighted["high"]:
+        return None
+    return "The logged episodes that acted as the policy would do not bear the models out."
+
+
 def is_near(miss: float, spread: float, gain: float) -> bool:
     return abs(miss) <= max(MISS_OF_SPREAD * spread, MISS_OF_GAIN * abs(gain))
 
@@ -93,3 +113,13 @@ def figures(result: Json) -> list[str]:
 def describe(result: Json) -> str:
     logged, estimate, low, high = figures(result)
     return f"Its estimated return is {estimate} ({low} to {high}), and the logs have {logged}."
+
+
+def describe_weighted(weighted: Json) -> str:
+    _, estimate, low, high = figures(weighted)
+    found = (
+        f"With {weighted['probabilities']} probabilities, the doubly robust estimate is {estimate}"
+    )
+    worth = f"Its weights are worth {weighted['episodes']:,.0f} of the episodes"
+    counts = "." if weighted["episodes"] >= ENOUGH else ", too few to count in the verdict."
+    return f"{found} ({low} to {high}). {worth}{counts}"

@@ -43,11 +43,30 @@ class Step(NamedTuple):
     obs: Any  # a batch of one
     action: np.ndarray
     inputs: list[Tensor] | None  # that the agent's `act_from` was given; None without a call
+    mask: np.ndarray | None  # the discrete actions that the task allowed
 
 
 def observations(policy: Any, obs: Any) -> dict[str, Tensor]:
     """A batch as the policy takes it, as the program's first inputs."""
     return dict(zip(policy.obs_names, map(torch.tensor, policy.arrays(obs)), strict=True))
+
+
+def masks(policy: Any, steps: list[Step]) -> dict[str, Tensor]:
+    """The program's next input, if the policy learned with masks."""
+    if not policy.spaces.get("masked"):
+        return {}
+    rows = [np.ones(policy.spaces["actions"]) if x.mask is None else x.mask for x in steps]
+    return {"mask": torch.from_numpy(np.array(rows, bool))}
+
+
+def text_labels(policy: Any) -> list[str]:
+    return [label for label in policy.spaces.get("choices", []) if isinstance(label, str)]
+
+
+def numbered(policy: Any, actions: np.ndarray) -> np.ndarray:
+    """The policy's actions as a program gives them, with each text's number in its place."""
+    labels = text_labels(policy)
+    return np.array([labels.index(label) for label in actions] if labels else actions)
 
 
 def example_inputs(policy: Any, batch_size: int) -> dict[str, Tensor]:
@@ -67,12 +86,13 @@ def act_from(policy: Any, inputs: dict[str, Tensor]) -> Any:
 def trace(policy: Any, steps: list[Step], precise: bool = False) -> torch.export.ExportedProgram:
     """The program for any batch. PyTorch takes a size of 1 as fixed, so it is shown 2."""
     obs = np.concatenate([step.obs for step in steps[:2]])
-    examples = observations(policy, obs) | example_inputs(policy, 2)
+    first = observations(policy, obs) | masks(policy, steps[:2])
+    examples = first | example_inputs(policy, 2)
     if precise:
         raw = (*policy.obs_names, "observations")
         examples |= {name: x.double() for name, x in examples.items() if name in raw}
     batch = torch.export.Dim("batch", min=1)
-    shapes = [{0: batch} for _ in policy.obs_names]
+    shapes = [{0: batch} for _ in first]
     for name, larger in example_inputs(policy, 3).items():  # a recurrent state has its batch second
         shapes.append({k: batch for k, n in enumerate(larger.shape) if n != examples[name].size(k)})
 
@@ -140,17 +160,17 @@ class Watched:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.policy, name)
 
-    def __call__(self, obs: Any) -> np.ndarray:
+    def __call__(self, obs: Any, *mask: np.ndarray | None) -> np.ndarray:
         self.inputs = None
         obs = rounded(obs) if self.in_float32 else obs
         given = copy.deepcopy(obs)
         earlier = sys.getprofile()
         sys.setprofile(self.notice)
         try:
-            action = self.policy(obs)
+            action = self.policy(obs, *mask)
         finally:
             sys.setprofile(earlier)
-        self.steps.append(Step(given, np.array(action), self.inputs))
+        self.steps.append(Step(given, numbered(self, action), self.inputs, *mask or [None]))
         return action
 
     def notice(self, frame: types.FrameType, event: str, _: object) -> None:
@@ -209,7 +229,7 @@ def replay(program: Any, policy: Any, steps: list[Step]) -> list[float]:
     chunk: list[np.ndarray] = []  # what is left of the program's last answer
     for step in steps:
         if step.inputs is not None or not (names or chunk):
-            inputs = observations(policy, step.obs)
+            inputs = observations(policy, step.obs) | masks(policy, [step])
             inputs |= dict(zip(names, (step.inputs or [])[len(inputs) :], strict=False))
             if "observations" in inputs and policy.units is not None:  # the program takes them raw
                 mean, std = torch.tensor(policy.units)
@@ -224,13 +244,15 @@ def replay(program: Any, policy: Any, steps: list[Step]) -> list[float]:
 def in_batches(program: Any, policy: Any, run: Saved, steps: list[Step]) -> list[float]:
     """Its difference on a whole batch, and on one far outside the episode, where clipping shows."""
     obs = np.concatenate([step.obs for step in steps[::4]])
+    mask = masks(policy, steps[::4])
     if further := example_inputs(policy, len(obs)):
-        inputs = observations(policy, obs) | further
+        inputs = observations(policy, obs) | mask | further
         found, expected = program(*inputs.values()), act_from(policy, inputs)
         return [difference(actions_of(found), actions_of(expected))]
     batches = [obs, 30 * obs, -30 * obs] if obs.dtype.kind == "f" else [obs]
-    found = [program(*observations(policy, x).values()).numpy() for x in batches]
-    return list(map(difference, found, map(run.policy, batches)))
+    found = [program(*(observations(policy, x) | mask).values()).numpy() for x in batches]
+    expected = [run.policy(x, *map(Tensor.numpy, mask.values())) for x in batches]
+    return [difference(x, numbered(policy, y)) for x, y in zip(found, expected, strict=True)]
 
 
 def signature(program: torch.export.ExportedProgram) -> str:
@@ -249,6 +271,8 @@ def signature(program: torch.export.ExportedProgram) -> str:
 
 def action_size(policy: Any, steps: list[Step]) -> float:
     """Rounding grows with the size of an action, and a task's may be in the thousands."""
+    if policy.spaces["actions"]:  # a choice is the same or not
+        return 0
     sizes = np.abs(np.concatenate([policy.low, policy.high, *[x.action for x in steps]], axis=None))
     return sizes[sizes < 1e30].max(initial=1)
 
@@ -266,7 +290,8 @@ def check_program(program: Any, policy: Any, run: Saved, steps: list[Step]) -> f
 def column_names(run: Saved) -> dict[str, list[str]]:
     if not (names := run.config["spaces"].get("names")):
         return {}
-    return {"observation_names": names["observations"], "action_names": names["actions"]}
+    found = {"observation_names": names["observations"], "action_names": names["actions"]}
+    return found | ({"action_labels": run.spaces["choices"]} if "choices" in run.spaces else {})
 
 
 def metadata(run: Saved) -> dict[str, str]:
@@ -288,7 +313,7 @@ def write_onnx(run: Saved, policy: Any, steps: list[Step], path: Path) -> tuple[
         steps = watch(run, Watched(run.load_policy(), in_float32=True))
     program = trace(policy, steps, precise)
     check_program(program, policy, run, steps)  # so that a fault of the agent's is named as such
-    model = onnx_model.convert(program, metadata(run))
+    model = onnx_model.convert(program, metadata(run), text_labels(policy))
     session = onnx_model.Session(model)
     near = np.max(replay(session, policy, steps))
     far = np.max(in_batches(session, policy, run, steps))

@@ -13,7 +13,12 @@ class MadeUpTask(gym.Env):
 
     def __init__(self, spaces: tasks.Spaces) -> None:
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, spaces["obs_shape"], np.float64)
-        self.action_space = gym.spaces.Box(*tasks.action_bounds(spaces))
+        self.choices = spaces["actions"]
+        self.masked = spaces.get("masked", False)
+        if self.choices:
+            self.action_space = gym.spaces.Discrete(self.choices)
+        else:
+            self.action_space = gym.spaces.Box(*tasks.action_bounds(spaces))
         self.time_limit = spaces["time_limit"] or 100  # nothing else would end an episode
         self.middle: Any = 0.0
         self.spread: Any = 1.0
@@ -29,11 +34,16 @@ class MadeUpTask(gym.Env):
     def draw(self) -> np.ndarray:
         return self.middle + self.spread * self.np_random.normal(size=self.observation_space.shape)
 
+    def info(self) -> dict[str, Any]:
+        if not self.masked:
+            return {"success": None}
+        return {"success": None, "action_mask": self.np_random.permutation(self.choices) % 2 == 0}
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         self.steps = 0
-        return self.draw(), {"success": None}
+        return self.draw(), self.info()
 
     def step(self, action: Any) -> Any:
         self.steps += 1
-        return self.draw(), 0.0, False, self.steps == self.time_limit, {"success": None}
+        return self.draw(), 0.0, False, self.steps == self.time_limit, self.info()

@@ -37,8 +37,11 @@ def quietly() -> Iterator[None]:
 
 
 @quietly()
-def convert(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> bytes:
-    """The model with its weights. Its output is `action`, since `actions` may be an input."""
+def convert(
+    program: torch.export.ExportedProgram, metadata: dict[str, str], labels: list[str]
+) -> bytes:
+    """The model with its weights. Its output is `action`, since `actions` may be an input. If that
+    is the number of one of the `labels`, a further output has the text."""
     states = range(1, len(program.graph_signature.user_outputs))
     converted: Any = torch.onnx.export(
         program,
@@ -52,7 +55,19 @@ def convert(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> 
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # notes for debugging, which may have this machine's paths
     converted.model.metadata_props.update(metadata)
-    return converted.model_proto.SerializeToString()
+    model = converted.model_proto
+    if labels:
+        add_text(model.graph, labels)
+    return model.SerializeToString()
+
+
+def add_text(graph: Any, labels: list[str]) -> None:
+    from onnx import TensorProto, helper
+
+    texts = [label.encode() for label in labels]
+    graph.initializer.append(helper.make_tensor("labels", TensorProto.STRING, [len(texts)], texts))
+    graph.node.append(helper.make_node("Gather", ["labels", "action"], ["label"]))
+    graph.output.append(helper.make_tensor_value_info("label", TensorProto.STRING, ["batch"]))
 
 
 class Session:

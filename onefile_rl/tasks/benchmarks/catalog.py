@@ -19,6 +19,7 @@ MODULES = {  # behind the tasks of each maker
     "minari": ["minari", "physics", "../atari"],
     "atari": ["../atari"],
 }
+NOT_STICKY = "NoFrameskip-v4"  # the end of an Atari game's name, as CleanRL plays it
 ADROIT = ("pen", "door", "hammer", "relocate")
 LOCOMOTION = ("hopper", "walker2d", "halfcheetah")
 OGBENCH_SETS = [f"{world}-{kind}" for world, kinds in FACTS["ogbench"].items() for kind in kinds]
@@ -39,7 +40,7 @@ def maker(name: str) -> str | None:
         return "d4rl"
     if name in OGBENCH_NAMES or name in GOAL_NAMES:
         return "ogbench"
-    if ":" in name or (name in gym.registry and not name.startswith("ALE/")):
+    if ":" in name or (name in gym.registry and not re.search(f"^ALE/|{NOT_STICKY}$", name)):
         return None
     return "atari" if atari_game(name) else "minari" if is_minari(name) else None
 
@@ -52,8 +53,8 @@ def atari_games() -> dict[str, str]:
 
 
 def atari_game(name: str) -> str | None:
-    """From such names as breakout, breakout-mixed-v0 and ALE/Breakout-v5."""
-    game = re.sub(r"^ALE/|-(mixed|medium|expert)-v[0-4]$|-v5$|[-_]", "", name)
+    """From breakout, breakout-mixed-v0, ALE/Breakout-v5 or BreakoutNoFrameskip-v4."""
+    game = re.sub(f"^ALE/|-(mixed|medium|expert)-v[0-4]$|-v5$|{NOT_STICKY}$|[-_]", "", name)
     return atari_games().get(game.lower())
 
 
