@@ -1,8 +1,8 @@
-"""cql_discrete.py beside d3rlpy's DiscreteCQL, on the same logs of CartPole and the same budget.
+"""cql_discrete.py beside d3rlpy's DiscreteCQL, on the same log of CartPole and the same budget.
 
     python benchmarks/noisy_cartpole.py --out runs/noisy-cartpole > results/noisy-cartpole.csv
 
-Each log has 20,000 rows from a controller that takes a share of its actions at random.
+The log has 20,000 rows from a controller that takes seven actions in ten at random.
 """
 
 import argparse
@@ -23,12 +23,12 @@ from onefile_rl.tools._scripts.shipped import find_script, load_script
 Acting = Callable[[np.ndarray], np.ndarray]  # from a batch of observations
 ROWS = 20_000
 UPDATES = 10_000
-NOISES = (0.7, 1.0)
+NOISE = 0.7
 SEEDS = (0, 1, 2)
 EPISODES = 30
 
 
-def record(noise: float, path: Path) -> float:
+def record(path: Path) -> float:
     """Returns the mean return."""
     env = gym.make("CartPole-v1")
     rng = np.random.default_rng(0)
@@ -39,7 +39,7 @@ def record(noise: float, path: Path) -> float:
         episodes += 1
         ended = False
         while not ended:
-            action = rng.integers(2) if rng.random() < noise else int(obs @ (0.1, 0.3, 3, 1) > 0)
+            action = rng.integers(2) if rng.random() < NOISE else int(obs @ (0.1, 0.3, 3, 1) > 0)
             next_obs, reward, terminated, truncated, _ = env.step(action)
             rows.append((obs, action, reward, terminated, truncated and not terminated))
             obs, ended = next_obs, terminated or truncated
@@ -107,15 +107,12 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     home = peer_python("d3rlpy", options.peers).parents[1]
     sys.path.append(str(next(home.glob("lib/*/site-packages"))))
-    printed = Table(hardware(threads=1))
-    for noise in NOISES:
-        path = options.out / f"noise-{100 * noise:.0f}.npz"
-        row = {"Random actions": f"{noise:.0%}", "The log": f"{record(noise, path):.0f}"}
-        for title, learn in CONTESTANTS.items():
-            with contextlib.redirect_stdout(sys.stderr):
-                scores = [true_return(learn(path, seed)) for seed in SEEDS]
-            row[title] = f"{np.mean(scores):.0f} ± {np.std(scores, ddof=1):.0f}"
-        printed.add(row)
+    row = {"The log": f"{record(path := options.out / 'log.npz'):.0f}"}
+    for title, learn in CONTESTANTS.items():
+        with contextlib.redirect_stdout(sys.stderr):
+            scores = [true_return(learn(path, seed)) for seed in SEEDS]
+        row[title] = f"{np.mean(scores):.0f} ± {np.std(scores, ddof=1):.0f}"
+    Table(hardware(threads=1)).add(row)
 
 
 if __name__ == "__main__":

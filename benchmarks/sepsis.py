@@ -31,11 +31,8 @@ from onefile_rl.tools._scripts.shipped import find_script, load_script
 LOGS = 20
 PATIENTS = 10_000  # in a log
 STATES, SURVIVAL = 713, 714
-SMALL = dict(steps=3000, hidden_dim=64)
-LEARNED: dict[str, tuple[str, dict[str, Any]]] = {
-    "`cql_discrete`": ("cql_discrete", {}),
-    "The same, with no penalty": ("cql_discrete", SMALL | dict(alpha=0.0)),
-}
+SMALL = dict(steps=3000, hidden_dim=64, device="cpu")
+ALPHAS = (1.0, 0.0)  # of cql_discrete.py: its default, and no penalty at all
 
 
 class Ward:
@@ -54,11 +51,11 @@ class Ward:
     def truth(self, policy: np.ndarray) -> float:
         return float(self.start @ self.values(policy))
 
-    def extreme(self, sign: int) -> np.ndarray:
-        """The best policy, or with a sign of -1 the worst, by policy iteration."""
+    def best(self) -> np.ndarray:
+        """By policy iteration."""
         policy = self.clinicians
         for _ in range(10):
-            policy = (sign * self.moves @ np.r_[self.values(policy), 0, 1]).argmax(1)
+            policy = (self.moves @ np.r_[self.values(policy), 0, 1]).argmax(1)
         return policy
 
     def record(self, seed: int, path: Path) -> None:
@@ -105,13 +102,12 @@ def study(ward: Ward, seed: int, out: Path) -> dict[str, dict]:
     dataset = data.load("none", str(path), units="standard", discrete=True)
     judge = Judge(Episodes(dataset, RESERVE), UPDATES)
     policies: dict[str, Any] = {}
-    for number, (label, (name, flags)) in enumerate(LEARNED.items()):
-        script = load_script(find_script(name))
-        folder = out / f"log-{seed}" / str(number)
-        script.train(script.Args(dataset=str(path), device="cpu", run_dir=str(folder), **flags))
-        policies[label] = script.load_policy(folder)
-    policies["The best policy"] = Lookup(ward, ward.extreme(1))
-    policies["The worst policy"] = Lookup(ward, ward.extreme(-1))
+    script = load_script(find_script("cql_discrete"))
+    for alpha in ALPHAS:
+        folder = out / f"log-{seed}" / f"alpha-{alpha:g}"
+        script.train(script.Args(dataset=str(path), alpha=alpha, run_dir=str(folder), **SMALL))
+        policies[f"`cql_discrete --alpha {alpha:g}`"] = script.load_policy(folder)
+    policies["The best policy"] = Lookup(ward, ward.best())
     found = {}
     for label, policy in policies.items():
         truth = dict(

@@ -51,16 +51,16 @@ def test_for_the_logs_own_policy_it_is_their_mean_return_and_long_products_do_no
 @pytest.mark.parametrize(
     ("logged", "verdict"),
     [
-        ([15, 1, 50], "better"),
-        ([9, 3, 50], "unclear"),
-        ([11, 0.1, 50], "unclear"),
-        ([9, 3, 2], "better"),
+        ([15, 1, 50, 0], "better"),
+        ([9, 3, 50, 0], "unclear"),
+        ([11, 0.1, 50, 0], "unclear"),
+        ([9, 3, 2, 0], "better"),
     ],
 )
 def test_enough_episodes_that_tell_otherwise_overrule_the_models(logged, verdict):
     figures = dict(logged=10, spread=1, gain=5, error=0.1, miss=0, fqe_spread=1, fqe_gain=1)
     figures |= dict(fqe_miss=0, strays=0, clone_strays=0, untried=0, is_fair=True)
-    evidence = Evidence(**figures, weighted=dict(fitted=[15, 1, 50], logged=logged))
+    evidence = Evidence(**figures, weighted=dict(fitted=[15, 1, 50, 0], logged=logged))
     assert decide(evidence)["verdict"] == verdict
 
 

@@ -46,6 +46,13 @@ def onednn_leads() -> bool:
     return False
 
 
+@contextlib.contextmanager
+def quickest_products() -> Iterator[None]:
+    """For wide layers on a CPU."""
+    with onednn_products() if onednn_leads() else contextlib.nullcontext():
+        yield
+
+
 def suits_onednn(agent: nn.Module) -> bool:
     matrices = [weight for weight in agent.parameters() if weight.ndim > 1 and weight.is_cpu]
     return any(min(weight.shape[-2:]) >= WIDE for weight in matrices) and onednn_leads()

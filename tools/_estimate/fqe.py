@@ -89,6 +89,8 @@ def fit(
         critic.extend([nn.Linear(size, WIDTH), nn.LayerNorm(WIDTH), nn.SiLU()])
     critic.extend([nn.Linear(WIDTH, 1), nn.Flatten(0)])
     target = copy.deepcopy(critic).requires_grad_(False)
+    weights = [weight.detach() for weight in critic.parameters()]
+    copies = [weight.detach() for weight in target.parameters()]
     optimizer = torch.optim.Adam(critic.parameters(), 1e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
     for step, batch in enumerate(torch.randint(len(inputs), (updates, BATCH_SIZE)), 1):
@@ -98,5 +100,5 @@ def fit(
         optimizer.step()
         schedule.step()
         if step % COPY_EVERY == 0:
-            target.load_state_dict(critic.state_dict())
+            torch._foreach_copy_(copies, weights)
     return lambda rows: (mean + std * target(rows).double()).numpy()

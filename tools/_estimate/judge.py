@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onefile_rl.speed.products import quickest_products
+
 from . import fqe
 from .clone import Chooser, Clone
 from .episodes import Actor, Episodes
@@ -23,6 +25,7 @@ class Finding(NamedTuple):
 
 
 class Judge:
+    @quickest_products()
     def __init__(self, logs: Episodes, updates: int) -> None:
         self.logs = logs
         self.updates = updates
@@ -61,10 +64,11 @@ class Judge:
         found = {}
         for source, chance in chances.items():
             ratio, reward = (agrees / chance).numpy(), logs.reward[rows].numpy()
-            estimate, error, worth = doubly_robust(logs.lengths[episodes], ratio, reward, q, v)
-            found[source] = [logs.per_episode * estimate, logs.per_episode * error, worth]
+            estimate, error, *rest = doubly_robust(logs.lengths[episodes], ratio, reward, q, v)
+            found[source] = [logs.per_episode * estimate, logs.per_episode * error, *rest]
         return found
 
+    @quickest_products()
     def examine(self, policy: Any) -> Finding:
         logs = self.logs
         actor = Actor(policy, logs)

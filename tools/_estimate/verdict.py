@@ -27,8 +27,7 @@ class Evidence(NamedTuple):
     strays: float  # the share of imagined steps at which the models disagree unusually
     clone_strays: float  # the same for the copy
     untried: float  # the share of logged situations in which its action is one that nobody tried
-    # For discrete actions: the doubly robust estimate, its standard error, and how many episodes
-    # its weights are worth. It is for "fitted" probabilities, and for any "logged" ones.
+    # For discrete actions: weighted.Weighted, with "fitted" probabilities and any "logged" ones
     weighted: dict[str, list[float]] | None = None
 
 
@@ -40,9 +39,10 @@ def decide(found: Evidence) -> Json:
     result |= dict(low=estimate - margin, high=estimate + margin)
     if found.weighted:
         source = "logged" if "logged" in found.weighted else "fitted"
-        middle, error, episodes = found.weighted[source]
+        middle, error, episodes, unseen = found.weighted[source]
+        reach = ERRORS * error + unseen * MISS_OF_SPREAD * found.spread  # Q alone judges the unseen
         result["weighted"] = dict(logged=found.logged, estimate=middle, episodes=episodes)
-        result["weighted"] |= dict(low=middle - ERRORS * error, high=middle + ERRORS * error)
+        result["weighted"] |= dict(low=middle - reach, high=middle + reach)
         result["weighted"]["probabilities"] = source
     if reason := doubt(found, margin) or contradiction(result):
         return result | dict(verdict="unclear", reason=reason)

@@ -18,6 +18,7 @@ class Weighted(NamedTuple):
     estimate: float  # of an episode's return
     error: float  # its standard error, from drawing the episodes again
     episodes: float  # how many equally weighted ones the final weights are worth
+    unseen: float  # the share of π's episodes that the logs have nothing like
 
 
 def log_sums(logs: np.ndarray, counts: np.ndarray, steps: np.ndarray, size: int) -> np.ndarray:
@@ -59,4 +60,6 @@ def doubly_robust(
     error = float(np.std([estimate(counts) for counts in draws], ddof=1))
     final = np.exp(log_weight[last] - log_weight[last].max(initial=-1e300))
     worth = final.sum() ** 2 / max(np.square(final).sum(), 1)
-    return Weighted(estimate(np.ones(len(lengths))), error, float(worth))
+    # The final weights have a mean of 1, but for those ways of acting that no episode took
+    seen = np.exp(min(0, np.logaddexp.reduce(log_weight[last]) - np.log(len(lengths))))
+    return Weighted(estimate(np.ones(len(lengths))), error, float(worth), float(1 - seen))
