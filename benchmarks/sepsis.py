@@ -135,8 +135,9 @@ def counts(rows: list[dict]) -> dict[str, str]:
 
     worse = [x for x in rows if x["truth"] < x["clinicians"]]
     better = [x for x in rows if x["truth"] >= x["clinicians"]]
+    truths = [x["truth"] for x in rows]
     return {
-        "True survival": f"{min(x['truth'] for x in rows):.3f} to {max(x['truth'] for x in rows):.3f}",
+        "True survival": f"{min(truths):.3f} to {max(truths):.3f}",
         "Worse, but called better": share(worse, is_called_better),
         "Better, and called so": share(better, is_called_better),
         "The models' interval is right": share(rows, lambda x: holds(x, judged(x, "logged"))),

@@ -3,16 +3,19 @@
 TD3+BC and ReBRAC weigh Q against imitation with a number that must be tuned for each dataset. Here
 the data says how far the actor may go. In a warm-up the actor only clones, and the root mean square
 error that is left, σ for each part of the action, is the data's width. After that it imitates the
-data's actions with a push up the slope of Q. With gᵢ = σ ∇ₐQᵢ(s,π(s)) and their mean g,
+data's actions with a push up the slope of Q. With gᵢ = σ ∇ₐQ̄ᵢ(s,π(s)) and their mean g,
 
     critics  (Qᵢ(s,a) - r₀ - γ r₁ - γ² r₂ - γ³ min Q̄(s₃,π(s₃)))²      Q̄ is a slow copy of Q
-    actor    ‖π(s) - (a + κ ρ² τ² σ g / rms(g))‖²                     no gradient through the push
+    actor    w ‖π(s) - (a + κ ρ² τ² σ g / rms(g))‖²                   no gradient through the push
     ρ        max(0, 2 g₁·g₂ / (‖g₁‖² + ‖g₂‖²))                        over the whole batch
     τ        min(1, the critics' error on rows that they fit / that on held-out rows)
+    w        min(exp(β ν z), 20), over its mean                       z is the row's merit
+    ν        8 (1 - the same ratio for the warm-up's clone), within [0, 1]
 
 So the push's root mean square is at most κ widths, whatever the size of Q. It shrinks when the
-critics disagree on its direction (ρ), and when they have only memorised their data (τ). Q is
-standardised by the data's returns, so the rewards' scale drops out.
+critics disagree on its direction (ρ), and when they have only memorised their data (τ). Where even
+the clone overfits (ν), the real returns take over: it favours the rows that led to more, and has
+dropout of 0.1 ν. Q and z are in units of the returns' spread, so the rewards' scale drops out.
 
 Parent: td3_bc.py. Cloning first is from Jelley et al. (arXiv 2406.13376), and a step in units of
 the data's width from Li et al. (arXiv 2211.15956). docs/autobrac.md has the evidence.
@@ -23,14 +26,13 @@ the data's width from Li et al. (arXiv 2211.15956). docs/autobrac.md has the evi
 import copy
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onefile_rl import data, runs, speed, tasks
@@ -46,15 +48,21 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     dataset: str | None = None  # train on this HDF5 or .npz file, or Minari folder
     units: data.Units = "auto"  # of observations; auto standardises them, except on a benchmark
     reserve: data.Share | None = None  # of episodes, kept for estimate.py; 0.3 with --env none
-    steps: Count = 16_000  # updates, with those of the warm-up
+    steps: Count = 16_000  # updates, with those of the warm-up; fewer on small data: see `train`
     warmup_steps: Count = 2000  # updates in which the actor only clones; at most half of the run
     reach: Weight = 2.0  # κ: the length of the push, in widths of the data; 0 is cloning
     agreement: bool = True  # shorten the push by ρ², when the critics disagree on its direction
-    holdout: Annotated[float, "[0, 1)"] = 0.1  # share of the rows that the critics never fit
+    slow_slopes: bool = field(default=True, metadata={"former": False})  # push along Q̄, not Q
+    holdout: Annotated[float, "[0, 1)"] = (
+        0.1  # share of the rows that test the critics and the clone
+    )
+    fallback: bool = field(default=True, metadata={"former": False})  # adapt to scarce data at all
+    favour: Weight = 2.0  # β: how much an overfitting clone prefers the rows that led to more
+    dropout: Annotated[float, "[0, 1)"] = 0.1  # and the share of its units that it drops
     standardize: bool = True  # learn Q in units of the spread of the data's returns
     return_steps: Count = 3  # real rewards in the critics' target
     policy_delay: Count = 2  # updates for each actor step, after the warm-up
-    discount: Annotated[float, "(0, 1)"] = 0.997  # γ; at 0.99, a fall 200 steps away is cheap
+    discount: Annotated[float | None, "(0, 1)"] = None  # γ; None: 0.997 with terminals, else 0.99
     polyak: Fraction = 0.02  # how far the targets move at each actor step
     lr: Positive = 1e-3  # Adam's rate
     cosine: bool = True  # decay that rate to 0 after the warm-up
@@ -62,6 +70,7 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     layer_norm: bool = True  # in each hidden layer of the critics
     layers: Count = 2  # hidden layers in each network
     hidden_dim: Count = 256  # units in a hidden layer
+    critic_dim: Annotated[int | None, "[1, inf)"] = None  # if given, the critics' own
     batch_size: Count = 256  # transitions in an update
 
 
@@ -74,6 +83,7 @@ class Batch(NamedTuple):
     next_obs: Tensor  # where the stretch ends
     discount: Tensor  # γⁿ, and 0 if it ends on a true terminal
     held_out: Tensor  # 1 in the rows that test the critics, and 0 in those that train them
+    merit: Tensor  # z: how much more than usual the row led to, in spreads of the returns
 
 
 def returns_to_go(
@@ -91,10 +101,20 @@ def returns_to_go(
     return to_go
 
 
+def merits(to_go: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Halfway between a row's return and the best that its episode reaches from there on. By its
+    own alone, a slow start would count for nothing, and the actor would never learn to begin."""
+    episodes = np.split(to_go, stops[:-1] + 1)
+    best = np.concatenate([np.maximum.accumulate(each[::-1])[::-1] for each in episodes])
+    merit = (to_go + best) / 2
+    return merit - merit.mean()
+
+
 class Buffer:
     """The dataset, in time order. Whatever training changes here is checkpointed."""
 
     def __init__(self, dataset: data.Dataset, args: Args, device: torch.device) -> None:
+        assert args.discount
         reward = dataset.columns["reward"].astype(np.float64)
         terminal = dataset.columns["terminal"].astype(np.float64)
         rows = np.arange(len(reward))
@@ -113,6 +133,7 @@ class Buffer:
         to_go = returns_to_go(reward, terminal, last, args.discount)
         mean = to_go.mean()
         std = max(to_go.std(), 1e-6 * abs(mean)) or 1.0  # all returns may be alike
+        merit = merits(to_go, stops) / std
         if not args.standardize:
             mean, std = 0.0, 1.0
 
@@ -128,6 +149,7 @@ class Buffer:
             "next_obs": dataset.columns["next_obs"][end],
             "discount": discount,
             "held_out": held_out,
+            "merit": merit,
         }
         self.transitions = Batch(
             *[torch.from_numpy(columns[name]).float().to(device) for name in Batch._fields]
@@ -151,22 +173,23 @@ class Normalizer(nn.Module):
         return (obs - self.mean) / self.std
 
 
-def network(args: Args, inputs: int, outputs: int, layer_norm: bool) -> nn.Sequential:
+def network(args: Args, inputs: int, width: int, outputs: int, layer_norm: bool) -> nn.Sequential:
     net = nn.Sequential()
     for _ in range(args.layers):
-        net.append(nn.Linear(inputs, args.hidden_dim))
+        net.append(nn.Linear(inputs, width))
         if layer_norm:  # which bounds what a critic can claim far from the data
-            net.append(nn.LayerNorm(args.hidden_dim))
+            net.append(nn.LayerNorm(width))
         net.append(nn.ReLU(inplace=True))
-        inputs = args.hidden_dim
+        inputs = width
     return net.append(speed.LastLinear(inputs, outputs))
 
 
 class TwinCritic(nn.Module):
     def __init__(self, args: Args, obs_dim: int, action_dim: int) -> None:
         super().__init__()
-        self.q1 = network(args, obs_dim + action_dim, 1, args.layer_norm)
-        self.q2 = network(args, obs_dim + action_dim, 1, args.layer_norm)
+        width = args.critic_dim or args.hidden_dim
+        self.q1 = network(args, obs_dim + action_dim, width, 1, args.layer_norm)
+        self.q2 = network(args, obs_dim + action_dim, width, 1, args.layer_norm)
 
     def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         inputs = torch.cat([obs, action], -1)
@@ -193,7 +216,7 @@ def cosine_decay(progress: Tensor) -> Tensor:
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    return (mask * values).sum() / mask.sum().clamp(min=1)
+    return (mask * values).sum() / mask.sum().clamp(min=1e-20)
 
 
 class Agent(nn.Module):
@@ -206,12 +229,14 @@ class Agent(nn.Module):
         obs_dim = transitions.obs.shape[1]
         action_dim = transitions.action.shape[1]
         self.normalize = Normalizer(args, transitions.obs)
-        self.actor = network(args, obs_dim, action_dim, layer_norm=False).append(nn.Tanh())
+        self.actor = network(args, obs_dim, args.hidden_dim, action_dim, False).append(nn.Tanh())
         self.critic = TwinCritic(args, obs_dim, action_dim)
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
         self.variance = nn.Buffer(torch.zeros(action_dim))  # σ², fixed once the warm-up ends
         self.fitted_error = nn.Buffer(torch.tensor(0.0))  # the critics', in the latest batches
         self.held_out_error = nn.Buffer(torch.tensor(0.0))
+        if args.fallback:
+            self.clone_errors = nn.Buffer(torch.zeros(2))  # the same two, fixed like σ
         self.updates = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(args.lr))
         self.actor_optimizer = speed.adam(self.actor.parameters(), self.lr)
@@ -244,15 +269,27 @@ class Agent(nn.Module):
             return metrics
 
         # π: first the data's actions, and then those after a push, which may pass their bounds
-        action = self.actor(obs)
-        error = (action.detach() - batch.action).square().mean(0)
+        weight = torch.ones_like(batch.merit)
+        if args.fallback and not warm:
+            metrics["need"] = need = self.need()
+            weight = (args.favour * need * batch.merit).exp().clamp(1e-6, 20)
+            action = self.with_dropout(obs, args.dropout * need)
+        else:
+            action = self.actor(obs)
+        error = (action.detach() - batch.action).square()
         if warm:
             # The mean of all batches so far, and later of about the last hundred
-            self.variance.lerp_(error, (1 / self.updates).clamp(min=0.01))
-            actor_loss = F.mse_loss(action, batch.action)
+            self.variance.lerp_(error.mean(0), (1 / self.updates).clamp(min=0.01))
+            goal = batch.action
         else:
             push, metrics["agreement"] = self.push(obs, action)
-            actor_loss = F.mse_loss(action, batch.action + trust.square() * push)
+            goal = batch.action + trust.square() * push
+        if args.fallback and warm:  # only now are the held-out rows kept from the actor too
+            weight = 1 - batch.held_out
+            sizes = error.mean(1).sqrt()
+            errors = masked_mean(sizes, weight), masked_mean(sizes, batch.held_out)
+            self.clone_errors.lerp_(torch.stack(errors), 0.01)
+        actor_loss = masked_mean((action - goal).square().mean(1), weight)
         actor_grad = speed.descend(self.actor_optimizer, actor_loss)
         polyak(self.critic_target, self.critic, args.polyak)
         return metrics | {
@@ -261,6 +298,20 @@ class Agent(nn.Module):
             "width": self.variance.mean().sqrt(),
             "actor_grad_norm": actor_grad,
         }
+
+    def with_dropout(self, obs: Tensor, rate: Tensor) -> Tensor:
+        """π(s). PyTorch's own dropout takes no tensor as its rate."""
+        hidden = obs
+        for layer in self.actor:
+            hidden = layer(hidden)
+            if isinstance(layer, nn.ReLU):
+                hidden = hidden * ((torch.rand_like(hidden) >= rate) / (1 - rate))
+        return hidden
+
+    def need(self) -> Tensor:
+        """ν. It is 1 once the clone's error on rows that it fits is an eighth below its real one."""
+        fitted, held_out = self.clone_errors
+        return (8 * (1 - fitted / (held_out + 1e-20))).clamp(0, 1) * (held_out > 0)
 
     def trust(self, errors: Tensor, held_out: Tensor) -> Tensor:
         """τ, over about a hundred batches. The errors are not squared, or a few would decide it."""
@@ -271,7 +322,8 @@ class Agent(nn.Module):
     def push(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """The step that gains the most Q for its mean squared length in widths, and ρ."""
         width = self.variance.sqrt()
-        slope1, slope2 = self.critic.slopes(obs, action)
+        critic = self.critic_target if self.args.slow_slopes else self.critic  # Q̄ is steadier
+        slope1, slope2 = critic.slopes(obs, action)
         g1, g2 = width * slope1, width * slope2
 
         # What the data does not decide of a slope depends on a critic's first weights, and so
@@ -322,9 +374,13 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     like = runs.earlier_spaces(args)
     dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
-    if args.env == "none" and dataset.lengths.sum() < 50_000:
+    if args.fallback and dataset.lengths.sum() < 50_000:
         # Full-size critics would memorise so few rows, and τ would leave only cloning
-        args = runs.fill(args, hidden_dim=64, steps=4000)
+        narrow = min(64, args.hidden_dim)
+        args = runs.fill(args, critic_dim=narrow, steps=6000, warmup_steps=1500, policy_delay=1)
+    if not args.discount:
+        # At 0.99, a fall 200 steps away is cheap. Where nothing falls, a longer view adds noise.
+        args = runs.fill(args, discount=0.997 if dataset.columns["terminal"].any() else 0.99)
     buffer = Buffer(dataset, args, device)
     with device:
         agent = Agent(args, buffer.transitions)

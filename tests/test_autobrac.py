@@ -26,7 +26,9 @@ def transitions(lengths, ends, reward, inside=(), **settings):
             terminal[stop - 1] = ended
     columns = dict(obs=obs, next_obs=obs + 1, action=0 * obs, reward=reward, terminal=terminal)
     dataset = types.SimpleNamespace(columns=columns, lengths=np.array(lengths))
-    return autobrac.Buffer(dataset, autobrac.Args(**settings), torch.device("cpu")).transitions
+    return autobrac.Buffer(
+        dataset, autobrac.Args(**dict(discount=0.997) | settings), torch.device("cpu")
+    ).transitions
 
 
 def narrow(**settings):
@@ -34,7 +36,7 @@ def narrow(**settings):
     obs, next_obs = torch.randn(2, 64, 5)
     action, held_out = torch.rand(64, 3) - 0.5, (torch.arange(64) < 8).float()
     reward = torch.randn(64) + 3 * held_out  # so that the critics do worse there
-    batch = autobrac.Batch(obs, action, reward, next_obs, torch.rand(64), held_out)
+    batch = autobrac.Batch(obs, action, reward, next_obs, torch.rand(64), held_out, torch.randn(64))
     return autobrac.Agent(autobrac.Args(hidden_dim=16, **settings), batch), batch
 
 
@@ -95,11 +97,38 @@ def test_critics_that_can_only_memorise_lose_trust(states, lowest, highest):
     torch.manual_seed(0)
     obs = torch.randn(states, 20).repeat(500 // states, 1)
     held_out = (torch.arange(500) < 100).float()
-    batch = autobrac.Batch(obs, 0 * obs[:, :1], torch.randn(500), obs, torch.zeros(500), held_out)
+    noise, zeros = torch.randn(500), torch.zeros(500)
+    batch = autobrac.Batch(obs, 0 * obs[:, :1], noise, obs, zeros, held_out, zeros)
     agent = autobrac.Agent(autobrac.Args(hidden_dim=32, lr=0.01), batch)
     for _ in range(400):
         trust = agent.update(batch, warm=True, step_actor=False)["trust"]
     assert lowest < trust <= highest
+
+
+@pytest.mark.parametrize(("states", "lowest", "highest"), [(500, 1, 1), (2, 0, 0.5)])
+def test_a_clone_that_can_only_memorise_needs_the_fallback(states, lowest, highest):
+    torch.manual_seed(0)
+    obs = torch.randn(states, 20).repeat(500 // states, 1)
+    held_out, zeros = (torch.arange(500) < 100).float(), torch.zeros(500)
+    batch = autobrac.Batch(obs, torch.rand(500, 4) - 0.5, zeros, obs, zeros, held_out, zeros)
+    agent = autobrac.Agent(autobrac.Args(hidden_dim=32, critic_dim=2, lr=0.01), batch)
+    for _ in range(150):
+        agent.update(batch, warm=True, step_actor=True)
+    assert lowest <= agent.need() <= highest
+
+
+def test_a_slow_start_shares_the_merit_of_what_follows_it_in_its_own_episode():
+    merit = autobrac.merits(np.array([0.0, 8, 4, 2, 20]), stops=np.array([3, 4]))
+    np.testing.assert_allclose(merit - merit[3], np.array([4, 8, 4, 2, 20]) - 2)
+
+
+def test_dropout_keeps_a_layers_mean():
+    agent, batch = narrow(layers=1)
+    del agent.actor[-1]
+    rows = batch.obs[:1].expand(20_000, -1)
+    dropped = agent.with_dropout(rows, torch.tensor(0.5))
+    torch.testing.assert_close(dropped.mean(0), agent.actor(rows[0]), atol=0.01, rtol=0)
+    assert dropped.std(0).min() > 0.05
 
 
 def test_with_nothing_held_out_the_critics_are_trusted():
@@ -115,19 +144,21 @@ def test_the_push_climbs_q_by_so_many_widths(second, settings, length):
     agent, batch = narrow(**settings)
     width = torch.tensor([0.1, 0.3, 0.0])
     agent.variance.copy_(width**2)
-    agent.critic.q2 = copy.deepcopy(agent.critic.q1)
-    agent.critic.q2[-1].weight.data *= second
+    critic = agent.critic_target
+    critic.q2 = copy.deepcopy(critic.q1)
+    critic.q2[-1].weight.data *= second
     action = batch.action.requires_grad_()
     push, agreement = agent.push(batch.obs, action)
 
-    (slope,) = torch.autograd.grad(agent.critic(batch.obs, action)[0].sum(), action)
+    (slope,) = torch.autograd.grad(critic(batch.obs, action)[0].sum(), action)
     expected = length * width**2 * slope / (width * slope).square().mean().sqrt()
     torch.testing.assert_close(push, expected)
     assert agreement.item() == pytest.approx(2 * second / (1 + second**2), abs=1e-5)
 
 
 def test_the_losses_of_each_phase():
-    agent, batch = narrow(steps=10, warmup_steps=2)
+    agent, batch = narrow(steps=10, warmup_steps=2, dropout=0.0, polyak=0.0)
+    batch.action[:8] *= 1.1  # so that the clone does a little worse there
     obs, next_obs = agent.normalize(batch.obs), agent.normalize(batch.next_obs)
     variance, fitted, unseen = torch.zeros(3), 0, 0
     for k in range(10):
@@ -145,8 +176,12 @@ def test_the_losses_of_each_phase():
         goal = batch.action if warm else batch.action + push
         if warm:
             variance = (k * variance + (action - goal).square().mean(0)) / (k + 1)
+        need = (8 * (1 - agent.clone_errors[0] / agent.clone_errors[1])).clamp(0, 1)
+        weight = 1 - batch.held_out if warm else (2 * need * batch.merit).exp().clamp(max=20)
+        loss = (weight * (action - goal).square().mean(1)).sum() / weight.sum()
+        assert need > 0
         torch.testing.assert_close(got["critic_loss"], losses[8:].mean())
-        torch.testing.assert_close(got["actor_loss"], (action - goal).square().mean())
+        torch.testing.assert_close(got["actor_loss"], loss)
         torch.testing.assert_close(agent.variance, variance)
         decay = 1 if warm else (1 + math.cos(math.pi * (k - 2) / 8)) / 2
         rate = agent.actor_optimizer.param_groups[0]["lr"].item()
@@ -162,5 +197,5 @@ def test_the_actor_steps_at_every_update_of_the_warm_up_and_then_at_every_second
         return update(agent, batch, warm, step_actor)
 
     monkeypatch.setattr(autobrac.Agent, "update", spy)
-    train(NAME, "run", env="toy_tasks:Steer-v0", steps=8, warmup_steps=2)
+    train(NAME, "run", env="toy_tasks:Steer-v0", steps=8, warmup_steps=2, policy_delay=2)
     assert seen == [(True, True)] * 2 + [(False, False), (False, True)] * 3

@@ -90,7 +90,7 @@ def test_autobrac_is_narrow_on_small_logs_unless_told_otherwise():
     module = script("offline/autobrac.py")
     module.train(module.Args(**NONE, steps=2, run_dir="run"))
     settings = read_json(Path("run/result.json"))["args"]
-    assert (settings["hidden_dim"], settings["steps"]) == (64, 2)
+    assert (settings["critic_dim"], settings["steps"], settings["discount"]) == (64, 2, 0.99)
 
 
 def test_the_estimators_learn_from_just_the_episodes_that_training_left_out():
