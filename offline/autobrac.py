@@ -309,7 +309,7 @@ class Agent(nn.Module):
         return hidden
 
     def need(self) -> Tensor:
-        """ν. It is 1 once the clone's error on rows that it fits is an eighth below its real one."""
+        """ν. It is 1 once the clone errs an eighth less on rows that it fits than on others."""
         fitted, held_out = self.clone_errors
         return (8 * (1 - fitted / (held_out + 1e-20))).clamp(0, 1) * (held_out > 0)
 
