@@ -5,7 +5,7 @@ set -euo pipefail
 dataset=$(realpath "${1:?give the HDF5 file of hopper-medium, or: warm}")
 cd "$(dirname "$0")/.."
 python=${PYTHON:-.venv/bin/python}
-workloads=(iql td3_bc cql_continuous dt ppo ppo_discrete dqn evaluation loading)
+workloads=(iql td3_bc cql_continuous dt ppo ppo_discrete dqn td3 evaluation loading)
 
 if [ "$1" = warm ]; then
   "$python" benchmarks/updates.py --seconds 0.1

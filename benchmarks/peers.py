@@ -70,6 +70,18 @@ def sac(device: str) -> Work:
     return work
 
 
+def td3(device: str) -> Work:
+    from stable_baselines3 import TD3
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    settings: dict[str, Any] = dict(learning_rate=3e-4, policy_kwargs=dict(net_arch=[256, 256]))
+    settings["action_noise"] = NormalActionNoise(np.zeros(6), np.full(6, 0.1))
+    work = learning(TD3("MlpPolicy", "HalfCheetah-v5", seed=0, device=device, **settings), 20)
+    for _ in range(5):
+        work()  # its 100 uniform steps
+    return work
+
+
 def her(device: str) -> Work:
     """Four environments, 40 updates of 512 after each 200 steps, three hidden layers of 256."""
     import gymnasium_robotics  # noqa: F401
@@ -185,7 +197,7 @@ def wait() -> None:
 
 def main() -> None:
     offline = (iql, td3_bc, awac, cql_continuous, dt, cql)
-    online = (ppo, ppo_discrete, dqn, sbx_ppo, sac, her)
+    online = (ppo, ppo_discrete, dqn, sbx_ppo, sac, td3, her)
     workloads = {each.__name__: each for each in (*offline, *online)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=workloads)

@@ -41,6 +41,9 @@ WORKLOADS = {
     "sac": Workload(
         "online/sac_continuous.py", "HalfCheetah-v5", None, 100, (SB3,), ("--warmup-steps", "100")
     ),
+    "td3": Workload(
+        "online/td3_continuous.py", "HalfCheetah-v5", None, 200, (SB3,), ("--warmup-steps", "100")
+    ),
     "ppo_discrete": Workload("online/ppo_discrete.py", "CartPole-v1", None, 4096, (SB3,), EAGER),
     "dqn": Workload("online/dqn.py", "CartPole-v1", None, 2000, (SB3,), LEARNING),
     "her": Workload("goal_conditioned/her_ddpg.py", "FetchReach-v4", None, 200, (RELEASE, SB3)),

@@ -38,7 +38,7 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     preset: str = "auto"  # the row of PRESETS to take; auto goes by --env
     steps: Count = 100_000  # updates
     # The return to ask for. None: the best in the data.
-    target_return: Annotated[float | None, "(-inf, inf)"] = None
+    target_return: Annotated[float | None, "(-inf, inf)", "scoring"] = None
     # Returns are multiplied by this. None: 1 / the data's largest |R|.
     return_scale: Annotated[float | None, "(0, inf)"] = None
     context_length: Count = 20  # K: steps that the transformer reads

@@ -92,6 +92,7 @@ class Rollout(NamedTuple):
     next_obs: Tensor  # at an episode's end, its real last observation
     terminated: Tensor
     ended: Tensor  # by termination or by the time limit
+    real: Tensor  # 0 where a batched simulator spent the step on a reset
 
 
 class Batch(NamedTuple):
@@ -362,8 +363,7 @@ def play_rollout(agent: Agent, collector: tasks.Collector) -> Rollout:
     obs = np.zeros((*shape, raw.shape[1]), np.float32)
     last_obs = np.zeros_like(obs)
     reward = np.zeros(shape)
-    terminated = np.zeros(shape, bool)
-    ended = np.zeros(shape, bool)
+    terminated, ended, real = np.zeros((3, *shape), bool)
     samples = []
     draw = agent.sampler()
     for t in range(agent.args.rollout_steps):
@@ -371,7 +371,8 @@ def play_rollout(agent: Agent, collector: tasks.Collector) -> Rollout:
         obs[t] = agent.normalize(raw)
         samples.append(draw(obs[t]))
         step = collector.step(agent.to_task(samples[t]))
-        reward[t], terminated[t], ended[t] = step.reward, step.terminated, step.ended
+        reward[t], real[t] = step.reward, step.real
+        terminated[t], ended[t] = step.terminated, step.ended
         if any(step.ended):
             last_obs[t] = agent.normalize(np.array(step.next_obs))
         raw = collector.observe()  # where an episode has ended, the next one's first
@@ -379,7 +380,7 @@ def play_rollout(agent: Agent, collector: tasks.Collector) -> Rollout:
     next_obs = np.concatenate([obs[1:], [agent.normalize(raw)]], dtype=np.float32)
     next_obs[ended] = last_obs[ended]
     reward = agent.scale_rewards(reward, ended)
-    columns = (obs, np.array(samples), reward, next_obs, terminated, ended)
+    columns = (obs, np.array(samples), reward, next_obs, terminated, ended, real)
     return Rollout(*[torch.from_numpy(x).to(agent.lr.device, torch.float32) for x in columns])
 
 
@@ -447,9 +448,7 @@ def train(args: Args) -> None:
     minibatch: list[Tensor] = []  # refilled in place, since a CUDA graph reads fixed addresses
     updates = args.epochs * args.steps // batch_size
     update = speed.accelerate(lambda: agent.update(Batch(*minibatch)), agent, args, updates=updates)
-    collector = tasks.Collector(
-        make, spaces, args.seed, args.num_envs, args.subprocesses, seed_once=True
-    )
+    collector = tasks.open_copies(make, spaces, args.seed, args.num_envs, args.subprocesses)
 
     def score(episodes: int) -> runs.Figures:
         collector.make_way()  # for a simulator of which there is only one
@@ -469,8 +468,9 @@ def train(args: Args) -> None:
             agent.lr.fill_(args.lr * decay)
             if not minibatch:
                 minibatch.extend(column[:batch_size].clone() for column in batch)
+            real = rollout.real.flatten().nonzero()[:, 0]  # some of which make up for the others
             for _ in range(args.epochs):
-                order = torch.randperm(rollout_size, device=device)
+                order = real[torch.randperm(rollout_size, device=device) % len(real)]
                 for columns in zip(*[x[order].split(batch_size) for x in batch], strict=True):
                     torch._foreach_copy_(minibatch, columns)
                     metrics = update()

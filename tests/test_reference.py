@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import references
 from helpers import script
 from onefile_rl import speed
 from onefile_rl.tasks import goals
@@ -109,6 +110,83 @@ def test_online_update(name, as_compiled, monkeypatch):
         arrays,
         lambda _, rows: agent.update(module.Batch(**{key: x[rows] for key, x in data.items()})),
     )
+
+
+CONTINUOUS_SPACES = dict(obs_dim=5, action_low=-np.ones(3), action_high=np.ones(3))
+
+
+def transitions_of(module, arrays):
+    return module.Batch(*[arrays[f"data/{name}"].float() for name in module.Batch._fields])
+
+
+def test_td3(monkeypatch):
+    module, arrays = script("online/td3_continuous.py"), reference("td3")
+    data = transitions_of(module, arrays)
+    agent = build(
+        module,
+        arrays,
+        OFFLINE_SETTINGS | dict(target_noise=0.2, normalize_obs=False),
+        CONTINUOUS_SPACES,
+    )
+
+    def update(k, rows):
+        monkeypatch.setattr(torch, "randn_like", lambda _: arrays["noise/next"][k].float())
+        return agent.update(module.Batch(*(column[rows] for column in data)), k % 2 == 1)
+
+    compare(agent, arrays, update)
+    action = agent.act(arrays["eval/obs"].float()).detach()
+    np.testing.assert_allclose(action, arrays["eval/action"], **TOLERANCE)
+
+
+def test_ifql(monkeypatch):
+    module, arrays = script("offline/ifql.py"), reference("ifql")
+    data = transitions_of(module, arrays)
+    agent = build(module, arrays, OFFLINE_SETTINGS, data)
+
+    def update(k, rows):
+        monkeypatch.setattr(torch, "randn_like", lambda _: arrays["noise/x0"][k].float())
+        monkeypatch.setattr(torch, "rand_like", lambda _: arrays["noise/t"][k].float())
+        return agent.update(module.Batch(*(column[rows] for column in data)))
+
+    compare(agent, arrays, update)
+    action = agent.act_from(arrays["eval/obs"].float(), arrays["eval/z"].float()).detach()
+    np.testing.assert_allclose(action, arrays["eval/action"], **TOLERANCE)
+
+
+def flash_tensor(agent, key):
+    if key == "log_alpha":
+        return agent.log_alpha
+    role, layer, kind = key.split("/")
+    network = agent.get_submodule(references.ROLES.get(role, role))
+    if layer == "norm5":
+        return network.gain
+    layers = network.norms if "norm" in layer else [*network.layers, *network.heads]
+    return getattr(layers[int(layer.removeprefix("norm"))], kind)
+
+
+def test_flash_sac(monkeypatch):
+    module, arrays = script("online/flash_sac.py"), reference("flash_sac")
+    data = transitions_of(module, arrays)
+    settings = dict(hidden_dim=6, actor_dim=8, steps=4, lr=3e-3, final_lr=1.5e-3, polyak=0.1)
+    agent = module.Agent(module.Args(**settings, normalize_obs=False), CONTINUOUS_SPACES)
+    for key, value in section(arrays, "initial").items():
+        flash_tensor(agent, key).data.copy_(value)
+    monkeypatch.setattr(references, "parameter", flash_tensor)
+
+    def update(k, rows):
+        noises = [arrays["noise/next"][k].float(), arrays["noise/pi"][k].float()][: 2 - k % 2]
+        monkeypatch.setattr(torch, "randn_like", lambda _: noises.pop())
+        return agent.update(module.Batch(*(column[rows] for column in data)), k % 2 == 0)
+
+    compare(agent, arrays, update)
+    action = agent.act(arrays["eval/obs"].float()).detach()
+    np.testing.assert_allclose(action, arrays["eval/action"], **TOLERANCE)
+
+    scale, steps = module.RewardScale(module.Args(num_envs=2)), section(arrays, "scale")
+    for t, reward in enumerate(steps["reward"]):
+        ended = steps["terminal"][t].maximum(steps["timeout"][t]).float()
+        scale.add(reward.float(), ended, torch.arange(2))
+        np.testing.assert_allclose(scale.divisor, steps["divisor"][t], **TOLERANCE)
 
 
 DISCRETE_SPACES = dict(obs_dim=5, actions=4)

@@ -149,3 +149,17 @@ def test_a_percentage_is_not_taken_for_a_success_rate():
     Path("mine.csv").write_text("task,HER\nFetchPush,98\n")
     with pytest.raises(SystemExit, match="write 98%"):
         written("--published", "mine.csv")
+
+
+OGBENCH = dict(env="cube-double-play-singletask-v0", config={"spaces": {"score_kind": "ogbench"}})
+
+
+def test_ogbench_is_scored_as_its_papers_do_beside_their_figure_for_that_very_task():
+    curve = [(700_000, 0), (800_000, 10), (850_000, 99), (900_000, 20)]
+    make_run("fql", score=60, flags=MILLION, curve=curve, **OGBENCH)
+    rows = table(written("--published", "FQL"), "80%, 90% and 100%")
+    assert rows[1][1:] == ["30.0", "", "36.0 ± 6.0"] and rows[2][-1] == "29.0 ± 2.0"
+    assert table(written("--published", "QC"))[1][-1] in ("", "–", "-")  # theirs is of five tasks
+    assert table(written("--score", "final"))[1][1] == "60.0"
+    make_run("iql", score=5, flags=MILLION, **OGBENCH)  # which has no earlier evaluations
+    assert table(written())[1][1:] == ["**60.0**", "5.0"]

@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT
 from onefile_rl.tools._report import results, tuning
 from onefile_rl.tools._sweep import manifest
-from reporting import drawn, figures, in_sweep, make_run, table, written
+from reporting import drawn, figures, in_sweep, make_run, points, table, written
 from sweeping import AWKWARD
 
 # Seeds 0 and 1 choose, and 2 and 3 are reported. On those, the loser happens to do better.
@@ -160,3 +160,12 @@ def test_the_commands_add_seeds_for_the_winners_alone(monkeypatch):
     found = figures({"scores.csv": Path("report/scores.csv").read_text()})
     assert found == {("idea tuned", "a"): 7, ("idea tuned", "b"): 7}  # it scores beta + seed
     assert not list(Path().rglob("hacked"))
+
+
+def test_the_plot_of_a_swept_setting_has_the_baselines_level():
+    for beta in (1.0, 3.0):
+        make_run("idea", score=beta, flags={"beta": beta})
+    for seed in (0, 1):
+        make_run("bc", seed=seed, score=40 + 4 * seed)
+    (axes,) = [each for each in drawn("--baseline", "bc") if each.get_xlabel() == "beta"]
+    assert [points(line)[1] for line in axes.lines] == [[1, 3], [42, 42]]

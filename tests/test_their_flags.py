@@ -27,6 +27,15 @@ CQL = f"""
         reward_scale reward_bias
     """
 TUNING = "eval_seed offline_iterations online_iterations "
+CLEANRL = "exp_name seed torch_deterministic cuda track wandb_project_name wandb_entity "
+CLEANRL += "capture_video env_id total_timesteps learning_rate num_envs gamma batch_size "
+SHARING = "save_model upload_model hf_entity "
+ROLLOUTS = CLEANRL + "num_steps anneal_lr num_minibatches update_epochs max_grad_norm "
+ROLLOUTS += "minibatch_size num_iterations "
+PPO = ROLLOUTS + "gae_lambda norm_adv clip_coef clip_vloss ent_coef vf_coef target_kl "
+EPSILON = "start_e end_e exploration_fraction "
+OFF_POLICY = CLEANRL + SHARING + "buffer_size tau learning_starts "
+DQN = OFF_POLICY + EPSILON + "target_network_frequency train_frequency"
 THEIRS = {
     "offline/bc.py": STEPPED + "max_timesteps frac max_traj_len",
     "offline/td3_bc.py": f"""
@@ -56,11 +65,14 @@ THEIRS = {
     """,
     "offline/iql_finetune.py": IQL + TUNING + "expl_noise noise_clip",
     "offline/cal_ql_finetune.py": CQL + TUNING + "cql_alpha_online mixing_ratio is_sparse_reward",
-    "online/ppo_continuous.py": """
-        exp_name seed torch_deterministic cuda track wandb_project_name wandb_entity capture_video
-        save_model upload_model hf_entity env_id total_timesteps learning_rate num_envs num_steps
-        anneal_lr gamma gae_lambda num_minibatches update_epochs norm_adv clip_coef clip_vloss
-        ent_coef vf_coef max_grad_norm target_kl batch_size minibatch_size num_iterations
+    "online/ppo_continuous.py": PPO + SHARING,
+    "online/ppo_discrete.py": PPO,
+    "atari/ppo_atari.py": PPO,
+    "online/pqn.py": ROLLOUTS + EPSILON + "q_lambda",
+    "online/dqn.py": DQN,
+    "atari/dqn_atari.py": DQN,
+    "online/td3_continuous.py": f"""
+        {OFF_POLICY} policy_noise exploration_noise policy_frequency noise_clip
     """,
 }
 # The counterpart has nothing for these: it ranks by plain returns, or has no such noise or scaling
@@ -69,6 +81,9 @@ NO_SUCH_SETTING = {
     "offline/td3_bc.py": {"expl_noise"},
     "offline/rebrac.py": {"normalize_states"},
     "offline/iql_finetune.py": {"noise_clip"},
+    "online/dqn.py": {"num_envs"},
+    "atari/dqn_atari.py": {"num_envs", "tau"},
+    "online/td3_continuous.py": {"num_envs"},
 }
 
 

@@ -16,7 +16,8 @@ from onefile_rl import data, tasks
 from onefile_rl.tools import play
 
 HER = "goal_conditioned/her_ddpg.py"
-IN_FLOAT32 = ("online/sac_continuous.py", HER)  # whose buffers hold raw observations
+# Whose buffers hold raw observations
+IN_FLOAT32 = ("online/sac_continuous.py", "online/td3_continuous.py", "online/flash_sac.py", HER)
 INNER = dict(Gauges=toy_tasks.Steer, GoalGauges=toy_tasks.Point, PickGauges=toy_tasks.Pick)
 UNITS = dict(scale=np.ones(3), offset=np.zeros(3))  # of the task's columns, as the test sets them
 

@@ -29,7 +29,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("folder", metavar="DIR", type=lambda text: Path(text).expanduser())
     add("--baseline", help="a script's name, and as much of its label as tells it from the rest")
     add("--out", type=Path, help="write the report here instead")
-    add("--score", choices=("final", "last", "best"), help="which evaluation; default: final")
+    add("--score", choices=("final", "last", "best"), help="default: final, or OGBench's own mean")
     add("--last", type=int, metavar="N", help="how many --score last averages; default: 3")
     several("--tune-on", type=int, metavar="SEED", help="choose settings on these, report others")
     add("--tune-once", action="store_true", help="one setting for all tasks, not one for each")
@@ -51,7 +51,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         raise UserError("--more-seeds takes seeds from 0 up, other than those of --tune-on")
     if not 0 <= options.bold_within <= 100:
         raise UserError("--bold-within takes a percentage from 0 to 100")
-    options.score = "last" if options.last else options.score or "final"
+    options.score = "last" if options.last else options.score
     options.last, options.tune_on = options.last or 3, sorted(set(options.tune_on))
     options.command = [sys.executable, str(Path(__file__).absolute()), *words]
     return options

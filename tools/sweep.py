@@ -14,7 +14,17 @@ from onefile_rl.messages import UserError
 from onefile_rl.tools._command import plain_errors
 from onefile_rl.tools._scripts.shipped import find_script
 from onefile_rl.tools._scripts.words import spell, value_of, without
-from onefile_rl.tools._sweep import freeze, job, local, manifest, older_runs, plan, slurm, status
+from onefile_rl.tools._sweep import (
+    freeze,
+    job,
+    local,
+    manifest,
+    older_runs,
+    plan,
+    slurm,
+    status,
+    twins,
+)
 from onefile_rl.tools._sweep.manifest import Entry
 from onefile_rl.tools._sweep.options import parse
 from onefile_rl.tools._sweep.trials import Trials
@@ -116,6 +126,19 @@ class Sweep:
         threads = int(str(own["threads"]))
         return job.Job(folder, entry.cwd, words, threads, self.options.max_requeues, safe, device)
 
+    def without_twins(self, left: list[Entry]) -> set[str]:
+        """Give each run the weights of a finished twin. Returns those whose twin is unfinished."""
+        waiting = set()
+        for name, twin in twins.pair(self.out, left, manifest.load(self.out)).items():
+            if not has_result(self.out, twin):
+                waiting.add(name)
+            elif not self.options.dry_run and (self.out / twin.name / "checkpoint.pt").exists():
+                twins.hand_over(self.out / twin.name, self.out / name)
+        if waiting:
+            when = "; repeat this command once that has finished" * self.options.slurm
+            print(f"# {len(waiting)} runs only act otherwise, and wait for another's weights{when}")
+        return waiting
+
     def to_do(self, queue: manifest.Queue | None) -> tuple[list[job.Job], local.Slots]:
         """What is neither finished nor Slurm's. What another sweep is running comes last."""
         options = self.options
@@ -124,7 +147,9 @@ class Sweep:
         queued = sum(state.queued for state in states.values())
         summary = manifest.tally(list(states.values())) + f"; Slurm has {queued}" * bool(queued)
         print(summary, file=sys.stderr if options.dry_run else sys.stdout, flush=True)
-        left = [e for e in self.entries if not (has_result(self.out, e) or states[e.name].queued)]
+        left = [entry for entry in self.entries if not has_result(self.out, entry)]
+        self.waiting = self.without_twins(left)
+        left = [e for e in left if not (states[e.name].queued or e.name in self.waiting)]
         running = [entry for entry in left if states[entry.name].name == "running"]
         left = [entry for entry in left if entry not in running] + running * (not options.slurm)
 
@@ -182,17 +207,23 @@ class Sweep:
             name = os.path.relpath(ended.folder, self.out)
             states.append(manifest.state(self.out / name))
             line = manifest.describe(self.out, name, marks[name], states[-1])
-            print(f"[{len(states)}/{len(jobs)}] {line}", flush=True)
+            print(f"[{len(states)}/{total}] {line}", flush=True)
 
+        total = len(jobs) + len(self.waiting)
         if at_once := min(slots.most, len(jobs)):
             print(f"running {len(jobs)}, {at_once} at a time; see: {ask}", flush=True)
         if local.run(jobs, slots, on_end):
             raise KeyboardInterrupt
+        if waited := {str(self.out / name) for name in self.waiting}:
+            with manifest.locked(self.out):
+                jobs, slots = self.to_do(None)
+            if local.run([each for each in jobs if each.folder in waited], slots, on_end):
+                raise KeyboardInterrupt
         from onefile_rl.tools import report  # `status` should not wait for SciPy and Matplotlib
 
         report.write(self.out, self.options.baseline)
-        if left := sum(state.name != "finished" for state in states):
-            raise UserError(f"{left} of {len(jobs)} runs did not finish; see: {ask}")
+        if left := total - sum(state.name == "finished" for state in states):
+            raise UserError(f"{left} of {total} runs did not finish; see: {ask}")
 
 
 def sweep(options: argparse.Namespace) -> None:

@@ -63,6 +63,7 @@ class Checkpoints:
             vars(self.agent).get("_obstacles", {}).clear()  # new code may take the fast path
         elif "id" in saved:
             self.check.recall(saved["id"])
+        self.records.note_acting(self.first_step)
         self.records.describe_in(self.folder)
         return saved
 

@@ -115,7 +115,8 @@ class Source:
     def task_modules(self, env: str) -> Modules:
         """The module of a task named module:Id counts even if it is installed."""
         module, colon, _ = env.partition(":")
-        return self.follow([module], also=module.partition(".")[0]) if colon else {}
+        is_users = colon and module != "envpool"  # which counts by its version
+        return self.follow([module], also=module.partition(".")[0]) if is_users else {}
 
     def follow(self, names: Iterable[str], also: str = "") -> Modules:
         folders = [str(self.path.parent), *sys.path, os.getcwd()]

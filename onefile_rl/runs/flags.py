@@ -95,8 +95,8 @@ def given(args: Flags) -> Json:
     return {key: x for key, x in chosen.items() if not (key in automatic and x == "auto")}
 
 
-def scoring(args: Flags) -> set[str]:
-    """The flags that change only the final score."""
+def scoring(args: Flags | type[Flags]) -> set[str]:
+    """The flags that change how the policy acts or is scored, and not what it learns."""
     marked = {each.name for each in flag_fields(args) if "scoring" in notes_on(each)}
     return {"final_eval_episodes", *marked}
 

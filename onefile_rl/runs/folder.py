@@ -24,6 +24,7 @@ RUN_FILES = ("config.json", "script.py", "checkpoint.pt", "result.json")
 class Folder:
     def __init__(self, args: Flags, spaces: Mapping, source: Json | None, buffer: object) -> None:
         self.args = args
+        self.acts_otherwise = False  # than it did in the evaluations that the folder has
         identity = identify(args, source, spaces)
         self.path = find_folder(args, identity)
         modules = args.script.task_modules(args.env).values()
@@ -74,6 +75,9 @@ class Folder:
         config = read_json(self.path / "config.json")
         self.config |= {key: config[key] for key in ("script", "id", "resumed_with_changes")}
         stored = as_json(stored_settings(config, type(self.args)))
+        acting = scoring(self.args) - {"final_eval_episodes"}
+        self.acts_otherwise = any(stored[key] != self.config["args"][key] for key in acting)
+        self.config["evaluations_from"] = config.get("evaluations_from", 0)
         new = self.config["identity"]
         old = {key: stored.get(key) for key in new} | config["identity"]
         changes = [f"{key}: {x} -> {new.get(key)}" for key, x in old.items() if x != new.get(key)]
@@ -88,6 +92,11 @@ class Folder:
             if not path.is_file() or sha256(path) != checksum:
                 remedy = "Put it back to carry on, or repeat the command for a run of the new task"
                 raise UserError(f"the task's {path} has changed during this run. {remedy}")
+
+    def note_acting(self, step: int) -> None:
+        """Evaluations that acted otherwise stay in the log, but are no part of this run's curve."""
+        if self.acts_otherwise:
+            self.config["evaluations_from"] = step
 
     def note_changes(self, changes: list[str], step: int) -> None:
         """What made the run so far stays beside it."""
@@ -128,6 +137,7 @@ class Folder:
         path = self.path / "result.json"
         earlier = self.path / f"result-{len(list(self.path.glob('result-*.json'))) + 1}.json"
         write(earlier, path.read_bytes())
+        self.note_acting(read_json(path)["steps"])
         write(self.path / "config.json", self.config)
         write(path, read_json(path) | figures | {"args": self.config["args"]})
         say(f"evaluated again; the earlier result is kept as {earlier}")

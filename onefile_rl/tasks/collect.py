@@ -192,6 +192,8 @@ class Collector:
     def step(self, actions: Any) -> Step:
         """Play an action in each copy: in the task's own units, or a choice counted from 0."""
         progress = self.progress
+        if isinstance(actions, torch.Tensor):
+            actions = actions.numpy(force=True)
         if self.first_choice:
             actions = np.add(actions, self.first_choice)
         for copy, episode, action in zip(self.copies, progress.playing, actions, strict=True):

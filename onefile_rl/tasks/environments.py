@@ -133,7 +133,7 @@ def is_published(name: str) -> bool:
     register_tasks(name.rpartition(":")[2])
     makers = [spec.entry_point for spec in gym.registry.values() if name in (spec.id, spec.name)]
     is_gymnasiums = any(str(x).startswith(("gymnasium.", "gymnasium_robotics.")) for x in makers)
-    return is_gymnasiums or catalog.is_benchmark(name)
+    return is_gymnasiums or name.startswith(ENVPOOL) or catalog.is_benchmark(name)
 
 
 def stored_reference(path: str) -> list[float] | None:

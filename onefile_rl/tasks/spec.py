@@ -130,6 +130,10 @@ def simulators(env: gym.Env) -> list[str]:
     home = type(env.unwrapped).__module__
     if home.startswith("ale_py"):
         return ["gymnasium", "ale-py"]
+    if home.endswith(".dmc"):
+        return ["gymnasium", "dm_control", "mujoco"]
+    if extra(env, "name").startswith("envpool:"):
+        return ["gymnasium", "envpool"]
     if home.startswith(("gymnasium.envs.classic_control", "gymnasium.envs.box2d")):
         return ["gymnasium"]
     if home.startswith(("gymnasium", str(__package__))):

@@ -13,7 +13,8 @@ MOST_BLOCKS = 6  # in a section; a sweep that is half done could have one for ea
 class Section:
     def __init__(self, runs: list[Run], scoring: str, ranks: dict[str, int]) -> None:
         self.runs, self.kind = runs, runs[0].kind
-        self.title = self.kind.title + " on regenerated data" * runs[0].regenerated + scoring
+        self.title = self.kind.title + " on regenerated data" * runs[0].regenerated
+        self.title += scoring or runs[0].scoring
         self.cells = group(runs, lambda run: (run.method, run.task))
         self.methods = list(dict.fromkeys(run.method for run in runs))
         self.on_task = group(runs, lambda run: run.task)

@@ -12,7 +12,7 @@ from onefile_rl.messages import UserError, nearest
 
 from . import comparison, formats, labels, plots, published, results, tables, tuning, verdicts
 from .formats import Table
-from .runs import UNSCORED, Run, group
+from .runs import OGBENCH, UNSCORED, Run, group
 
 
 def rescore(runs: list[Run], rule: str, last: int) -> str:
@@ -26,6 +26,18 @@ def rescore(runs: list[Run], rule: str, last: int) -> str:
     if rule == "best":
         return ", best evaluation (chosen with hindsight)"
     return f", mean of the last {tuning.span(counts or [last])} evaluations"
+
+
+def score_as_ogbench(runs: list[Run]) -> None:
+    """Its papers average the evaluations at 800k, 900k and 1M of 1M offline updates. This does the
+    like only if all its runs have those, since one table must not mix two ways of scoring."""
+    own = [run for run in runs if run.kind == OGBENCH]
+    late = [[run.evaluations.get(run.args["steps"] * k / 10) for k in (8, 9, 10)] for run in own]
+    is_offline = not any("dataset_share" in run.args for run in own)
+    if is_offline and all(None not in scores for scores in late):
+        for run, scores in zip(own, late, strict=True):
+            run.score = float(np.mean(np.array(scores)))
+            run.scoring = ", mean of the evaluations at 80%, 90% and 100% of training"
 
 
 def find_metrics(wanted: list[str], runs: list[Run]) -> list[str]:
@@ -73,10 +85,12 @@ class Report:
         found, self.problems = results.collect(options.folder)
         if not (found or self.problems):
             raise UserError(f"there are no run folders under {options.folder}")
-        final = options.score == "final"  # which is the only score that needs no log
+        final = options.score in ("final", None)  # which is the only score that needs no log
         counted = [run for run in found if final or not run.damage]
         self.scored = [run for run in counted if run.kind != UNSCORED]
         self.scoring = "" if final else rescore(self.scored, options.score, options.last)
+        if options.score is None:
+            score_as_ogbench(self.scored)
         self.choose_and_name()
         self.lay_out()
         if judged := verdicts.tables(counted):
@@ -108,7 +122,9 @@ class Report:
             self.chapters["Settings"] = [self.paper[-1]]
         swept = [run for run in self.scored if run.seed in seeds or not seeds]
         for section in comparison.sections(swept, self.scoring, self.ranks):
-            self.add_pictures("Settings", plots.sensitivity(section, self.options.name))
+            self.add_pictures(
+                "Settings", plots.sensitivity(section, self.options.name, self.baseline)
+            )
 
     def add_pictures(self, chapter: str, pictures: Iterable[plots.Picture]) -> None:
         for kind, caption, figure in pictures:

@@ -120,8 +120,9 @@ def curves(section: Section, metric: str, baseline: str | None, timed: bool) -> 
         yield Picture("metric" if metric else "curves", caption, figure)
 
 
-def sensitivity(section: Section, names: labels.Names) -> Iterator[Picture]:
-    """For each setting that was swept, with a line for each script that it was swept for."""
+def sensitivity(section: Section, names: labels.Names, baseline: str | None) -> Iterator[Picture]:
+    """For each setting that was swept, with a line for each script that it was swept for, and a
+    level one for a baseline that has none."""
     swept: dict[str, list[list[Run]]] = {}
     for same in group(section.runs, lambda run: (run.family_key, run.task)).values():
         for key in sorted(labels.differing([run.settings for run in same])):
@@ -132,6 +133,10 @@ def sensitivity(section: Section, names: labels.Names) -> Iterator[Picture]:
         ticks = sorted(values, key=labels.natural_order)
         scripts = dict.fromkeys(labels.renamed(same[0].version, names) for same in lines)
         colours = {name: COLOURS[k % len(COLOURS)] for k, name in enumerate(scripts)}
+        drawn = {run.method for same in lines for run in same}
+        level = [each for each in labels.matches(baseline, section.methods) if each not in drawn]
+        level = level if len(level) == 1 else []
+        colours |= dict.fromkeys(level, "#555555")
         on_task = group(lines, lambda same: same[0].task)
         for tasks in pages([task for task in section.tasks if task in on_task]):
             figure = panels(tasks, key, section.title, colours)
@@ -139,10 +144,14 @@ def sensitivity(section: Section, names: labels.Names) -> Iterator[Picture]:
                 for same in on_task[task]:
                     colour = colours[labels.renamed(same[0].version, names)]
                     draw_scatter(axes, same, key, ticks, colour)
+                for method in (each for each in level if (each, task) in section.cells):
+                    mean = section.scores(method, [task])[0].mean()
+                    axes.axhline(mean, color=colours[method], linestyle="--")
                 crowded = len(ticks) * (2 + max(map(len, ticks))) > 36
                 wrapped = [textwrap.fill(tick, 20) for tick in ticks]
                 axes.set_xticks(range(len(ticks)), wrapped, rotation=90 if crowded else 0)
             caption = f"Sensitivity to {key}. Dots are runs, and lines means over other settings."
+            caption += " The dashed line is the baseline's mean." * bool(level)
             yield Picture("sensitivity", caption, figure)
 
 

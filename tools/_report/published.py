@@ -70,7 +70,9 @@ def columns(section: Section, shipped: list[Score], own: list[Score]) -> dict[st
         run = section.on_task[task][0]
         names = [task, OFFICIAL.get(run.sha256, ""), run.env, run.data]
         names = [simple(name) for name in names if name]
-        rows[task] = section.on_task[task], names + [re.sub(r"-v\d+$", "", name) for name in names]
+        # Without its version, the name of OGBench's default task is that of all five
+        bare = [re.sub(r"(?<!-singletask)-v\d+$", "", name) for name in names]
+        rows[task] = section.on_task[task], names + bare
     for domain, runs in group(filter(ogbench_domain, section.runs), ogbench_domain).items():
         rows[f"{domain}: published mean of its five tasks"] = runs, [f"{domain}-singletask"]
     kinds = {False: [D4RL], True: [OGBENCH, SUCCESS]}  # the shipped percentages are of successes

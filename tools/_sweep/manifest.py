@@ -39,6 +39,9 @@ class Entry:
     data: str | None = None  # the dataset's fingerprint
     adopted: str | None = None  # the folder of the older version's run that it carries on
     inputs: str | None = None  # a hash, if this run was made before from other data or weights
+    trained_as: str | None = (
+        None  # `setting` without the flags that only act or score, if it has any
+    )
 
     @property
     def own_name(self) -> str:

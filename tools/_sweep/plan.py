@@ -83,7 +83,7 @@ def study(path: Path, tasks: list[str], flags: list[str], grid: Grid, earlier: l
     """In a fork: the deciding settings of the grid's points and of earlier runs, and the code."""
     from onefile_rl import runs
     from onefile_rl.runs import code
-    from onefile_rl.runs.flags import INCIDENTAL, given, parse
+    from onefile_rl.runs.flags import INCIDENTAL, given, parse, scoring
     from onefile_rl.tasks.benchmarks import catalog
 
     script = load_script(path)
@@ -111,6 +111,7 @@ def study(path: Path, tasks: list[str], flags: list[str], grid: Grid, earlier: l
     ]
     points = [[*shared, *itertools.chain(*point)] for point in itertools.product(*axes)]
     found: Json = {"points": [(words, deciding(words)) for words in points], "earlier": {}}
+    found["scoring"] = scoring(script.Args)
     for entry in earlier:
         with contextlib.suppress(Exception, SystemExit):  # the script has lost one of its flags
             found["earlier"][entry.name] = deciding(entry.flags)
@@ -142,6 +143,11 @@ def expand(plan: Plan, script: Script, options: Namespace, earlier: list[Entry])
             data = fingerprint(dataset)
             setting = digest([version, env, settings, data])
             entry = Entry(path.stem, version, env, setting, 0, words, os.getcwd(), data)
+            learning = {name: x for name, x in settings.items() if name not in found["scoring"]}
+            if learning != settings:
+                entry = dataclasses.replace(
+                    entry, trained_as=digest([version, env, learning, data])
+                )
             plan.entries.append(entry)
             plan.scripts[entry.frozen] = script._replace(files=files)
             alike = [old for old in earlier if found["earlier"].get(old.name) == settings]

@@ -18,6 +18,7 @@ MODULES = {  # behind the tasks of each maker
     "ogbench": ["ogbench", "physics"],
     "minari": ["minari", "physics", "../atari"],
     "atari": ["../atari"],
+    "dmc": ["dmc"],
 }
 NOT_STICKY = "NoFrameskip-v4"  # the end of an Atari game's name, as CleanRL plays it
 ADROIT = ("pen", "door", "hammer", "relocate")
@@ -42,7 +43,18 @@ def maker(name: str) -> str | None:
         return "ogbench"
     if ":" in name or (name in gym.registry and not re.search(f"^ALE/|{NOT_STICKY}$", name)):
         return None
+    if control_task(name):
+        return "dmc"
     return "atari" if atari_game(name) else "minari" if is_minari(name) else None
+
+
+def control_task(name: str) -> tuple[str, str] | None:
+    """DeepMind Control's domain and task, from cheetah-run or dm_control/cheetah-run-v0."""
+    found = re.fullmatch(r"(dm_control/)?(\w+)-(\w+)(?(1)(?:-v0)?)", name)
+    if not found or found[2] not in FACTS["control_domains"]:
+        return None
+    is_d4rl = found[2] == "hopper" and found[3] not in ("hop", "stand")  # with a slip in its name
+    return None if is_d4rl else (found[2], found[3])
 
 
 @functools.cache
@@ -59,7 +71,7 @@ def atari_game(name: str) -> str | None:
 
 
 def is_benchmark(name: str) -> bool:
-    """D4RL, Minari's D4RL sets, OGBench and Atari, which keep their published treatment."""
+    """D4RL, Minari's D4RL sets, OGBench, Atari and DeepMind Control, which run as published."""
     return name.startswith("D4RL/") or maker(name) not in (None, "minari")
 
 
@@ -80,6 +92,8 @@ def short_name(name: str) -> str:
 
 def preset_names(name: str) -> list[str]:
     """The most specific first: hopper-medium-replay, hopper-medium, hopper, locomotion."""
+    if control_task(name):  # whose hopper is not D4RL's
+        return []
     if name in GOAL_NAMES:  # antmaze-giant-stitch, antmaze-giant, antmaze-stitch, antmaze
         *world, kind, _ = name.split("-")
         return ["-".join(part) for part in ([*world, kind], world, [world[0], kind], world[:1])]
