@@ -244,6 +244,9 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     if args.warmup_steps + args.update_every > args.steps:
         raise runs.UserError(f"--steps must be above --warmup-steps {args.warmup_steps}")
+    # Bytes for a transition's frames and activations, and for a unit's weights and their copies
+    needed = 400_000 * args.batch_size + 130_000 * args.hidden_dim
+    runs.check_memory(needed, "lower --batch-size or --hidden-dim")
     runs.check_memory(1.1 * 84 * 84 * min(args.buffer_size, args.steps), "lower --buffer-size")
     make = functools.partial(make_env, args.env)
     spaces = tasks.read_spaces(make, "atari")

@@ -82,6 +82,7 @@ OGBENCH = dict(
     hidden_dim=512,
     final_eval_episodes=50,
 )
+OGBENCH_ARM = OGBENCH | dict(hidden_dim=256)  # wider networks were found to overfit there
 PRESETS: runs.Presets = {
     "hopper": IMITATING | dict(expectile=0.7),
     "halfcheetah": dict(expectile=0.9, q_coef=0.30, conservative_coef=0.05),
@@ -94,9 +95,12 @@ PRESETS: runs.Presets = {
     "ogbench-pointmaze-giant": OGBENCH | dict(discount=0.995),
     "ogbench-humanoidmaze": OGBENCH | dict(discount=0.995),
     "ogbench-antsoccer": OGBENCH | dict(beta=1.0, discount=0.995),
-    "ogbench-cube-single": OGBENCH | dict(beta=1.0),
-    "ogbench-cube-double": OGBENCH | dict(beta=0.3),
-    "ogbench-puzzle-4x4": OGBENCH | dict(beta=3.0),
+    "ogbench-cube": OGBENCH_ARM,
+    "ogbench-scene": OGBENCH_ARM,
+    "ogbench-puzzle": OGBENCH_ARM,
+    "ogbench-cube-single": OGBENCH_ARM | dict(beta=1.0),
+    "ogbench-cube-double": OGBENCH_ARM | dict(beta=0.3),
+    "ogbench-puzzle-4x4": OGBENCH_ARM | dict(beta=3.0),
 }
 
 

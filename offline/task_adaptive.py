@@ -86,6 +86,7 @@ OGBENCH = dict(
     hidden_dim=512,
     final_eval_episodes=50,
 )
+OGBENCH_ARM = OGBENCH | dict(hidden_dim=256)  # wider networks were found to overfit there
 IQL_ROWS: runs.Presets = {
     "adroit": dict(expectile=0.8, dropout=0.1),
     "hopper-medium": HOPPER,
@@ -99,9 +100,12 @@ IQL_ROWS: runs.Presets = {
     "ogbench-pointmaze-giant": OGBENCH | dict(discount=0.995),
     "ogbench-humanoidmaze": OGBENCH | dict(discount=0.995),
     "ogbench-antsoccer": OGBENCH | dict(beta=1.0, discount=0.995),
-    "ogbench-cube-single": OGBENCH | dict(beta=1.0),
-    "ogbench-cube-double": OGBENCH | dict(beta=0.3),
-    "ogbench-puzzle-4x4": OGBENCH | dict(beta=3.0),
+    "ogbench-cube": OGBENCH_ARM,
+    "ogbench-scene": OGBENCH_ARM,
+    "ogbench-puzzle": OGBENCH_ARM,
+    "ogbench-cube-single": OGBENCH_ARM | dict(beta=1.0),
+    "ogbench-cube-double": OGBENCH_ARM | dict(beta=0.3),
+    "ogbench-puzzle-4x4": OGBENCH_ARM | dict(beta=3.0),
 }
 # The mazes' rows are CORL's for TD3+BC. It has no published settings for OGBench, so it takes that
 # benchmark's γ and episodes.

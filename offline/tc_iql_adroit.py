@@ -73,6 +73,7 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
 # the other benchmarks, so it borrows IQL's, with its sizes on OGBench. A flag overrides its preset.
 LARGE = dict(actor_layers=4, critic_layers=4, hidden_dim=512)
 OGBENCH = LARGE | dict(expectile=0.9, beta=10.0, dropout=0.0, final_eval_episodes=50)
+OGBENCH_ARM = OGBENCH | dict(hidden_dim=256)  # wider networks were found to overfit there
 PRESETS: runs.Presets = {
     "antmaze": dict(expectile=0.9, beta=10.0, dropout=0.0, reward_shift=-1.0),
     "maze2d": dict(expectile=0.7, dropout=0.0),
@@ -82,9 +83,12 @@ PRESETS: runs.Presets = {
     "ogbench-pointmaze-giant": OGBENCH | dict(discount=0.995),
     "ogbench-humanoidmaze": OGBENCH | dict(discount=0.995),
     "ogbench-antsoccer": OGBENCH | dict(beta=1.0, discount=0.995),
-    "ogbench-cube-single": OGBENCH | dict(beta=1.0),
-    "ogbench-cube-double": OGBENCH | dict(beta=0.3),
-    "ogbench-puzzle-4x4": OGBENCH | dict(beta=3.0),
+    "ogbench-cube": OGBENCH_ARM,
+    "ogbench-scene": OGBENCH_ARM,
+    "ogbench-puzzle": OGBENCH_ARM,
+    "ogbench-cube-single": OGBENCH_ARM | dict(beta=1.0),
+    "ogbench-cube-double": OGBENCH_ARM | dict(beta=0.3),
+    "ogbench-puzzle-4x4": OGBENCH_ARM | dict(beta=3.0),
 }
 
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,8 @@ from pathlib import Path
 from .files import sha256
 
 INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
-SYSTEM = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib", "/usr/share/")
+# But for /dev/shm, where clusters often keep data
+SYSTEM = re.compile("/(dev/(?!shm/)|etc/|proc/|run/|sys/|usr/lib|usr/share/)")
 opened: dict[str, set[Path]] = collections.defaultdict(set)  # by the task's name
 written: set[Path] = set()  # a task's logs and scratch files, which decide nothing
 watched: list[str] = []
@@ -29,7 +31,7 @@ def notice(event: str, arguments: tuple) -> None:
         path = Path(os.fsdecode(arguments[0])).absolute()
         if arguments[2] & (os.O_WRONLY | os.O_RDWR):
             written.add(path)
-        elif not (path.suffix in (".py", ".pyc") or str(path).startswith(SYSTEM)):
+        elif not (path.suffix in (".py", ".pyc") or SYSTEM.match(str(path))):
             opened[watched[-1]].add(path)
 
 

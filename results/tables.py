@@ -6,6 +6,7 @@ A page asks for a table with a comment on the line above it, which names parts o
     <!-- headline: medium full -->         BC, TD3+BC and IQL; a later folder's runs come first
     <!-- cloning: autobrac medium -->      the first folder's method, beside any BC on the same file
     <!-- versus: kitchen pen -->           how far TC-IQL and A-STAR are ahead of their parent
+    <!-- training: classic -->             the last training episodes' returns, beside CleanRL's
     <!-- cross: cql edac -->               how those scripts' logs in cross-check/ end
     <!-- speed: speed.txt -->              the timings that benchmarks/speed.py printed
     <!-- timings: waits.csv -->            the table that another program in benchmarks/ printed
@@ -25,7 +26,7 @@ from onefile_rl.tools._report.runs import Run, group
 
 RESULTS = Path(__file__).resolve().parent
 DOCS = [RESULTS.parent / "README.md", *sorted(RESULTS.parent.glob("docs/*.md"))]
-KINDS = "scores|headline|cloning|cross|versus|speed|timings"
+KINDS = "scores|headline|cloning|training|cross|versus|speed|timings"
 MARKED = re.compile(rf"(<!-- ({KINDS}): (.+) -->\n)(?:\|.*\n)*")
 PAGES = [page for page in DOCS if MARKED.search(page.read_text("utf-8"))]
 HEADLINE = ("bc", "td3_bc", "iql")
@@ -36,6 +37,17 @@ COMPARED = {
     "train/critic_loss": "Critics' loss",
     "train/actor_loss": "Actor's loss",
     "eval/score": "Score",
+}
+CLEANRL = {  # its training returns over three seeds, from docs.cleanrl.dev
+    ("CartPole-v1", "ppo_discrete"): "490 ± 6",
+    ("CartPole-v1", "dqn"): "489 ± 16",
+    ("CartPole-v1", "pqn"): "495 ± 7",
+    ("Acrobot-v1", "ppo_discrete"): "-86 ± 1",
+    ("Acrobot-v1", "dqn"): "-92 ± 7",
+    ("Acrobot-v1", "pqn"): "-96 ± 6",
+    ("HalfCheetah-v4", "ppo_continuous"): "1443 ± 46",
+    ("Hopper-v4", "ppo_continuous"): "2383 ± 272",
+    ("Walker2d-v4", "ppo_continuous"): "2288 ± 572",
 }
 OUR_TIME = re.compile(r"ours +([\d.]+) ms a step, peak +(\d+) MB")
 COMMIT = re.compile(r"[0-9a-f]{7,40}|[\d.]+")  # or a release
@@ -145,8 +157,32 @@ def cross(*scripts: str) -> list[dict[str, str]]:
     return rows
 
 
+def training(*folders: str) -> list[dict[str, str]]:
+    """A variant of PPO is compared with it: the difference of the means, and Welch's interval."""
+    runs = [run for name in folders for each in sections(name) for run in each.runs]
+    cells = group(sorted(runs, key=lambda run: run.env), lambda run: (run.env, run.script))
+    returns = {
+        cell: [json.loads((x.folder / "result.json").read_bytes())["training_return"] for x in own]
+        for cell, own in cells.items()
+    }
+    rows = []
+    for (env, script), own in returns.items():
+        parent = returns.get((env, "ppo_continuous"), [])
+        ahead = ""
+        if script != "ppo_continuous" and min(len(own), len(parent)) > 1:
+            low, high = stats.ttest_ind(own, parent, equal_var=False).confidence_interval()
+            ahead = f"{np.mean(own) - np.mean(parent):.0f} ({low:.0f} to {high:.0f})"
+        spread = f" ± {np.std(own, ddof=1):.0f}" if len(own) > 1 else ""
+        row = {"Task": env, "Script": f"`{script}`", "Seeds": str(len(own))}
+        row["Final policy"] = f"{np.mean([run.score for run in cells[env, script]]):.0f}"
+        row["Training"] = f"{np.mean(own):.0f}{spread}"
+        rows.append(row | {"CleanRL's": CLEANRL.get((env, script), ""), "Ahead of PPO by": ahead})
+    return rows
+
+
 def cloning(*folders: str) -> list[dict[str, str]]:
-    """Where BC ran in several ways, its best counts."""
+    """Where BC ran in several ways, its best counts. Two machines' recordings of one policy differ
+    by rounding, so a file goes by its name."""
     found = [
         (name, each, cell) for name in folders for each in sections(name) for cell in each.cells
     ]
@@ -156,7 +192,7 @@ def cloning(*folders: str) -> list[dict[str, str]]:
         run = runs[0]
         if folder == folders[0] and run.script != "bc":
             same_file = [(others[0], text) for _, others, text in cells]
-            bc = [text for x, text in same_file if (x.script, x.sha256) == ("bc", run.sha256)]
+            bc = [text for x, text in same_file if (x.script, x.data) == ("bc", run.data)]
             best = max(bc, key=lambda text: float(text.split()[0]))
             row = {"Task": run.env, "File": run.data, f"`{run.script}`": score, "`bc`": best}
             rows.append(row | {"Seeds": str(len(runs))})
@@ -214,7 +250,7 @@ def timings(file: str) -> list[dict[str, str]]:
 
 def table(marked: re.Match[str]) -> str:
     """Columns that are empty throughout are left out."""
-    kinds = (scores, headline, cloning, cross, versus, speed, timings)
+    kinds = (scores, headline, cloning, training, cross, versus, speed, timings)
     rows = {kind.__name__: kind for kind in kinds}[marked[2]](*marked[3].split())
     heading = [key for key in rows[0] if any(row[key] for row in rows)]
     lines = [heading, ["---"] * len(heading), *([row[key] for key in heading] for row in rows)]

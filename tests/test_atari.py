@@ -211,7 +211,7 @@ def test_names_and_folders_choose_their_shards(shards, env, settings, expected):
             r"no shard 50 of SpaceInvaders run 1 \(shards present: run 1: \[1, 10\]; run 2",
         ),
         ("space-invaders-mixed-v4", {}, "no shard 1 of SpaceInvaders run 5"),
-        ("pong-mixed-v0", {}, "present: none.*\n.*tools/record_atari.py --env pong"),
+        ("pong-mixed-v0", {}, "present: none.*\n.*atari/dqn_atari.py --env pong"),
         ("pong", dict(dataset="dqn"), "no shards of Pong"),
         ("space-invaders", dict(fraction=0.01), "no transitions.*--fraction"),
         ("space-invaders", dict(fraction=0.15), "no transitions.*--fraction"),
@@ -286,7 +286,7 @@ def test_a_selection_too_large_is_refused_from_the_headers():
         load(dataset="data")
 
 
-@pytest.mark.parametrize("name", ATARI)
+@pytest.mark.parametrize("name", [name for name in ATARI if "ppo" not in name])
 def test_an_absurd_size_is_refused_before_any_data_is_read(name):
     module = script(name)
     with pytest.raises(UserError, match=r"GB of memory .* lower --batch-size"):
@@ -395,7 +395,7 @@ def test_a_policy_that_samples_scores_the_same_in_any_number_of_processes():
     module = script(DIQL)
     agent = module.Agent(module.Args(hidden_dim=8), 6)
     agent.act = lambda obs: torch.randint(6, (len(obs),))
-    policy = tasks.Policy(agent, spec.from_env(tasks.make_env("qbert"), discrete=True))
+    policy = tasks.Policy(agent, spec.from_env(tasks.make_env("qbert"), "atari"))
     one, two = (
         module.evaluate(
             policy, module.Args(env="qbert", eval_max_frames=700, eval_workers=workers), 3

@@ -220,7 +220,7 @@ def test_data_larger_than_memory_is_refused_from_its_header():
         ("pen-humn-v1", "Did you mean pen-human-v1"),
         ("hopper-medium-v0", "Did you mean hopper-medium-v2"),
         ("Pendulm-v1", "Did you mean Pendulum-v1"),
-        ("CartPole-v1", "Discrete action space"),
+        ("CartPole-v1", "has discrete actions"),
         ("pen", "add --dataset"),
     ],
 )

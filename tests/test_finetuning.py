@@ -345,7 +345,9 @@ class Scripted(gym.Env):
 
 def stepper(module, args, capacity, env):
     """A function that plays and stores one step, with its collector and replay."""
-    spaces = spec.from_data(2, np.float32([0, -30]), np.float32([400, -10])) | {"seeding": "none"}
+    spaces = spec.from_data(2, gym.spaces.Box(np.float32([0, -30]), np.float32([400, -10]))) | {
+        "seeding": "none"
+    }
     collector = tasks.Collector(lambda: env, spaces, 0)
     replay = replay_of(module, 2, capacity)
     replay.buffer.returns = np.zeros(1)

@@ -164,6 +164,7 @@ IQL_SETTINGS = {
     f"{name}-singletask-v0": dict(
         LARGE, expectile=0.9, beta=beta, discount=discount, reward_shift=0
     )
+    | dict(hidden_dim=256 if name.endswith("-play") else 512)
     for name, beta, discount in [
         ("antmaze-large-navigate", 10, 0.99),
         ("antmaze-giant-navigate", 10, 0.995),

@@ -56,7 +56,7 @@ def test_gae_by_hand():
     reward, terminated, ended, value, next_value = torch.tensor(columns, dtype=torch.float32)[
         ..., None
     ]
-    rollout = script(PPO).Rollout(None, None, reward, None, terminated, ended)
+    rollout = script(PPO).Rollout(None, None, reward, None, terminated, ended, None)
     advantage = script(PPO).gae(
         script(PPO).Args(discount=0.5, gae_lambda=0.5), rollout, value, next_value
     )
@@ -363,7 +363,7 @@ def test_bfloat16_is_for_hidden_layers_and_the_ratio_still_starts_at_one():
     sample = agent.actor(obs).detach() + 0.05 * torch.randn(64, 1, 2)
     zero = torch.zeros(64, 1)
     batch = script(PPO).with_advantages(
-        agent, script(PPO).Rollout(obs, sample, torch.randn(64, 1), obs, zero, zero)
+        agent, script(PPO).Rollout(obs, sample, torch.randn(64, 1), obs, zero, zero, None)
     )
     dtypes = []
     for layer in (agent.actor[0], agent.actor[-1], agent.value[0], agent.value[-1]):
@@ -502,7 +502,7 @@ def test_a_worker_that_dies_ends_the_run():
     ("name", "settings", "message"),
     [
         (PPO, dict(env="HalfCheeta-v5"), "Did you mean HalfCheetah-v5"),
-        (PPO, dict(env="CartPole-v1"), "Discrete action space"),
+        (PPO, dict(env="CartPole-v1"), "has discrete actions"),
         (PPO, dict(num_minibatches=5), "--num-minibatches 5 does not divide a rollout of 64 steps"),
         (PPO, dict(num_minibatches=64), "minibatches of 2 or more"),
         (PPO, dict(batch_size=48), "--batch-size 48 does not divide"),

@@ -245,7 +245,9 @@ def test_a_sweep_copies_the_settings_file_that_its_task_names():
 def test_autobrac_fits_most_of_a_few_rows(rows):
     arrays, _ = record("SledSled-v0", [rows // 2] * 2)
     module = script("offline/autobrac.py")
-    buffer = module.Buffer(load("SledSled-v0", arrays), module.Args(), torch.device("cpu"))
+    buffer = module.Buffer(
+        load("SledSled-v0", arrays), module.Args(discount=0.99), torch.device("cpu")
+    )
     assert buffer.transitions.held_out.sum() == {2: 1, 12: 2, 40: 4}[rows]
 
 

@@ -266,7 +266,7 @@ IQL = ["--scripts", "iql", "--envs", PEN]
         ([*IQL, PEN.replace("pen", "Pendulum-v1", 1)], "iql cannot start on Pendulum-v1"),
         (["--scripts", "iql", "--envs", "pen-humn-v1"], "Did you mean pen-human-v1"),
         (["--scripts", "ppo_continuous", "--envs", PEN], "no script has the flag --dataset"),
-        (["--scripts", "cql_atari", "--envs", "pong-mixed-v0"], "record_atari.py"),
+        (["--scripts", "cql_atari", "--envs", "pong-mixed-v0"], "dqn_atari.py"),
         (["--scripts", ROOT / "goal_conditioned/her_actor.py", "--envs", "a"], "a shipped script"),
     ],
 )

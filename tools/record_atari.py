@@ -87,7 +87,9 @@ def play(policy: Any, env: gym.Env, replay: Replay, options: Options) -> list[fl
         if rng.random() < options.epsilon:
             action = rng.integers(gym.spaces.flatdim(env.action_space))
         obs, reward, terminated, truncated, _ = env.step(action)
-        replay.add(observation=frame, action=action, reward=np.sign(reward), terminal=terminated)
+        replay.add(
+            observation=frame, action=action, reward=np.sign(float(reward)), terminal=terminated
+        )
         score += float(reward)
         if over := terminated or truncated:
             returns.append(score)

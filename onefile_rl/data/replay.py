@@ -54,7 +54,7 @@ class Replay:
                 os.truncate(path, self.sizes[path.name])
             else:
                 path.unlink()
-        for shard in np.flatnonzero(self.rows):
+        for shard in np.flatnonzero(self.rows).tolist():
             self.write_headers(shard)
 
     def add(self, **row: Any) -> None:

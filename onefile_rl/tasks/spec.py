@@ -160,7 +160,8 @@ def read_spaces(make: Make, kind: Kind = "continuous", family: Family = "online"
 def gives_masks(make: Make) -> bool:
     with make() as env:
         trial(env, 1)
-        return extra(env, "latest_mask") is not None
+        mask = extra(env, "latest_mask")
+    return mask is not None
 
 
 def action_bounds(spaces: Spaces) -> np.ndarray:

@@ -132,7 +132,7 @@ class Vector:
 
     def last_observations(self, info: Json, ended: Any) -> Any:
         space = self.env.single_observation_space
-        last = info.get("final_obs", info.get("final_observation"))
+        last: Any = info.get("final_obs", info.get("final_observation"))
         if getattr(last, "dtype", None) != np.dtype(object):
             return None if last is None else self.rows(space, last)
         rows = self.array(self.obs)

@@ -60,7 +60,8 @@ def masks(policy: Any, steps: list[Step]) -> dict[str, Tensor]:
 
 
 def text_labels(policy: Any) -> list[str]:
-    return [label for label in policy.spaces.get("choices", []) if isinstance(label, str)]
+    choices = getattr(policy, "spaces", {}).get("choices", [])  # a policy before 0.3 has no record
+    return [label for label in choices if isinstance(label, str)]
 
 
 def numbered(policy: Any, actions: np.ndarray) -> np.ndarray:

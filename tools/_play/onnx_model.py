@@ -64,7 +64,7 @@ def convert(
 def add_text(graph: Any, labels: list[str]) -> None:
     from onnx import TensorProto, helper
 
-    texts = [label.encode() for label in labels]
+    texts: Any = [label.encode() for label in labels]
     graph.initializer.append(helper.make_tensor("labels", TensorProto.STRING, [len(texts)], texts))
     graph.node.append(helper.make_node("Gather", ["labels", "action"], ["label"]))
     graph.output.append(helper.make_tensor_value_info("label", TensorProto.STRING, ["batch"]))
