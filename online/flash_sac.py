@@ -408,7 +408,7 @@ def train(args: Args) -> None:
     if tasks.is_published(args.env):
         args = runs.fill(args, normalize_obs=False)
     args, device = runs.set_up(args)
-    if args.warmup_steps + args.num_envs > args.steps:
+    if args.warmup_steps + 2 * args.num_envs - 1 > args.steps:
         raise runs.UserError(f"--steps must be above --warmup-steps {args.warmup_steps}")
     if args.buffer_size < args.num_envs:
         raise runs.UserError(f"--buffer-size must be at least --num-envs {args.num_envs}")
@@ -432,7 +432,6 @@ def train(args: Args) -> None:
 
     updates = args.utd * (args.steps - args.warmup_steps) // args.num_envs
     update = speed.accelerate(sample_and_update, agent, args, updates)
-    warm_turns = math.ceil(args.warmup_steps / args.num_envs)
     with (
         collector,
         runs.Run(args, agent, spaces, buffer=buffer, episodes=collector.progress) as run,
@@ -441,13 +440,14 @@ def train(args: Args) -> None:
         while run.step + args.num_envs <= args.steps:  # a resumed run starts where it stopped
             if run.evaluation_due():
                 run.evaluate(lambda: score(args.eval_episodes))
-            turn = run.step // args.num_envs - warm_turns
-            take_step(agent, collector, buffer, uniformly=turn < 0)
+            warm = run.step < args.warmup_steps
+            take_step(agent, collector, buffer, uniformly=warm)
             for step, episode in collector.pop_finished(run.step + args.num_envs):
                 run.log("episode", episode, step)
             metrics: Metrics = {}
-            for k in range(args.utd if turn >= 0 else 0):
-                metrics |= update((turn * args.utd + k) % args.policy_delay == 0)
+            earlier = args.utd * run.step // args.num_envs  # so that a logged step has the actor's
+            for k in range(0 if warm else args.utd):
+                metrics |= update((earlier + k + 1) % args.policy_delay == 0)
             run.advance(metrics, args.num_envs)
         run.finish(lambda: score(args.final_eval_episodes))
 

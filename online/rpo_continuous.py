@@ -73,7 +73,7 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, logs and evaluat
     # stretch the policy's ±1 over the task's bounds; off on Gymnasium's own tasks, as published
     scale_actions: bool = field(default=True, metadata={"former": False})  # older runs had it off
     num_envs: Annotated[int, "[1, 65536]"] = 1  # copies of the task
-    rollout_steps: Count = 2048  # steps in each copy between updates
+    rollout_steps: Annotated[int, "[2, inf)"] = 2048  # steps in each copy between updates
     epochs: Annotated[int, "[1, 10000]"] = 10  # passes over each rollout
     num_minibatches: Count = 32  # minibatches in a pass
     batch_size: Annotated[int | None, "[2, inf)"] = None  # if given, it replaces --num-minibatches

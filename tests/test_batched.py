@@ -150,6 +150,8 @@ def test_a_task_with_both_forms_is_batched_only_from_many_copies_and_without_wra
     for copies, exact in ((4, True), (16, False)):
         with tasks.open_copies(make, spaces, 0, copies) as collector:
             assert collector.progress.exact == exact
+    with tasks.open_copies(lambda: make(), spaces, 0, 16) as collector:  # which takes no keywords
+        assert collector.progress.exact
     wrapped = tasks.read_spaces(lambda: gym.wrappers.ClipReward(make(), 0, 0.5), "discrete")
     assert "batched_from" not in wrapped
 

@@ -17,6 +17,7 @@ import toy_tasks
 from helpers import DISCRETE, read_json, script, train, transitions, write_hdf5
 from onefile_rl import data, tasks
 from onefile_rl.messages import UserError
+from onefile_rl.readers import arrays
 from onefile_rl.tools import convert, play
 
 BC, CQL, DQN, PQN = (
@@ -212,7 +213,7 @@ def test_minaris_masks_and_a_states_number_are_read():
 def test_the_converter_keeps_masks_and_probabilities(picks, monkeypatch):
     masks = np.eye(4, dtype=bool)[picks["actions"]]
     chances = np.linspace(0.1, 1, 60, dtype=np.float32)
-    np.savez("d.npz", **picks, action_mask=masks, propensities=chances)
+    np.savez("d.npz", **picks, action_mask=masks, action_probs=chances[:, None] * masks)
     monkeypatch.setattr(sys, "argv", ["convert.py", "d.npz", "--out", "d.hdf5"])
     convert.main()
     columns = data.load("none", "d.hdf5", discrete=True).columns
@@ -260,6 +261,7 @@ def test_a_policy_and_its_onnx_file_give_the_tables_labels_back(monkeypatch, cap
     ("labels", "words", "separator", "expected"),
     [
         (["9,99", "14,5", "100"], ["--discrete"], ";", [9.99, 14.5, 100]),
+        (["07", "7", "007"], ["--discrete"], ",", ["007", "07", "7"]),
         (["on", "off", "on"], [], ",", ["off", "on"]),
         (["3", "1", "none"], ["--discrete"], "\t", ["1", "3", "none"]),
         (
@@ -285,6 +287,7 @@ def test_labels_are_numbers_if_all_of_them_are(monkeypatch, labels, words, separ
         (["--allowed", "cc=may"], ("", ""), "no row has as its action"),
         (["--allowed", "may"], ("", ""), "LABEL=COLUMN"),
         (["--probability", "x"], ("", ""), "line 2, column 'x'.*is no probability"),
+        ([], (",b,", ",NA,"), r"line \d+, column 'drug': 'NA' stands for a missing value"),
         ([], (",b,", ",,"), r"line \d+, column 'drug': the cell is empty"),
         (["--action-low", "0", "--action-high", "1"], ("", ""), "has no bounds"),
     ],
@@ -293,6 +296,29 @@ def test_a_faulty_table_is_refused_with_its_place(monkeypatch, words, spoil, mes
     with pytest.raises(SystemExit, match=message):
         from_table(monkeypatch, "abc", *words, spoil=spoil)
     assert not Path("t.hdf5").exists()
+
+
+@pytest.mark.parametrize("labels", [["0%", "5%", "100%"], ["$4.50", "$5", "$-1"]])
+def test_amounts_with_a_unit_are_not_taken_for_labels_unasked(monkeypatch, labels):
+    with pytest.raises(SystemExit, match="has a unit"):
+        from_table(monkeypatch, labels)
+
+
+def test_a_mask_may_be_blank_for_false_and_is_observed(monkeypatch):
+    words = ["--allowed", "c=may", "--observations", "x", "may"]
+    from_table(monkeypatch, "abc", *words, spoil=(",1,0,1", ",1,,1"))
+    columns = data.load("none", "t.hdf5", discrete=True).columns
+    assert np.array_equal(columns["obs"][:, 1] > 0, columns["mask"][:, 2])
+
+
+def test_labels_in_a_file_of_ones_own_are_text_and_never_amounts(picks):
+    write_hdf5("d.hdf5", picks | {"metadata/action_labels": np.array([*"abcd"], "S")})
+    run = train(BC, env="none", dataset="d.hdf5", steps=2)
+    play.play(play.Options(run, export=Path("policy.pt2")))
+    torch.export.load("policy.pt2", extra_files=(kept := {"action_labels": ""}))
+    assert json.loads(kept["action_labels"]) == [*"abcd"]
+    with pytest.raises(ValueError, match="not amounts"):
+        arrays.read(Path("d.hdf5"), gym.spaces.Box(-1, 1, (2,)), gym.spaces.Box(0, 3))
 
 
 def test_each_row_may_be_a_decision_of_its_own(monkeypatch):

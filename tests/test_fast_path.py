@@ -27,6 +27,7 @@ from helpers import (
 )
 from onefile_rl import runs, speed
 from onefile_rl.speed import compiler, graphs, products
+from onefile_rl.speed.graphs import Trial
 from onefile_rl.speed.optimizers import adam_step
 
 TASK = "toy_tasks:Steer-v0"
@@ -303,3 +304,19 @@ def test_episodes_are_played_in_other_processes_and_here_if_one_dies():
 
     played = runs.in_parallel(play, list(range(6)), script().Args(eval_workers=3))
     assert played == [(0, False), (1, False), (2, True), (3, True), (4, False), (5, False)]
+
+
+def test_a_large_buffer_that_only_playing_changes_is_not_copied_to_try_a_graph(monkeypatch):
+    monkeypatch.setenv("ONEFILE_RL_CPU_GRAPH", "1")
+    monkeypatch.setattr("onefile_rl.speed.updates.LARGE", 1)
+    copied = []
+    monkeypatch.setattr(
+        "onefile_rl.speed.updates.Trial", lambda tensors: copied.extend(tensors) or Trial(tensors)
+    )
+    agent, ring, total = torch.nn.Linear(1, 1), torch.zeros(9), torch.zeros(1)
+    args = runs.Flags(compile=False)
+    update = speed.accelerate(lambda: {"total": total.add_(ring.sum())}, agent, args, updates=0)
+    for k in range(6):
+        ring[k] = 1
+        update()
+    assert total == 21 and [x is total for x in copied] == [True] and update.graphs

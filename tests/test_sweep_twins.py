@@ -3,10 +3,12 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 from helpers import read_json
 from onefile_rl.tools._report import results
+from reporting import written
 from sweeping import PEN, TINY, benchmark, folders
 
 
@@ -30,6 +32,9 @@ def test_one_run_trains_and_each_setting_gets_a_row_of_its_own():
     assert [run.method for run in runs] == [f"ifql num_samples={k}" for k in (1, 2, 3)]
     assert len({run.score for run in runs}) == 3 and not problems
     assert [sorted(run.evaluations) for run in runs] == [[2, 4], [4], [4]]
+
+    with pytest.raises(SystemExit, match="would be unfair"):
+        written("--score", "best", root="sweep")
 
     shared = read_json(folders()[2] / "result.json")["returns"]
     shutil.rmtree("sweep")

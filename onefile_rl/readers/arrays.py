@@ -115,6 +115,9 @@ def select(
     if isinstance(action, gym.spaces.Discrete):  # float32 would run large numbers together
         arrays["actions"] = np.asarray(file["actions"]).reshape(-1).astype(float)
     if labels := choices.labels_in(file):
+        if not isinstance(action, gym.spaces.Discrete):
+            remedy = "Use offline/cql_discrete.py, or convert the table without --discrete"
+            raise ValueError(f"its actions are choices among labels, and not amounts. {remedy}")
         arrays["metadata/action_labels"] = labels
     for ours, theirs in SPELLINGS.items():
         if theirs in arrays:

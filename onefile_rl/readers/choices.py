@@ -15,7 +15,7 @@ def labels_in(file: Any) -> list[Any] | None:
     stored = file.get("metadata/action_labels")
     if stored is None:
         return None
-    return (stored.asstr()[:] if stored.dtype.kind == "O" else stored[:]).tolist()
+    return [x.decode() if isinstance(x, bytes) else x for x in stored[:].tolist()]
 
 
 def further_widths(file: Any, choices: int) -> dict[str, int]:

@@ -23,7 +23,7 @@ from .products import onednn_products, suits_onednn
 
 COMPILE_FROM = 30_000  # updates, which repay the time that compiling takes
 WARM_UP = 3  # real updates before one is recorded
-LARGE = 2**26  # bytes of a tensor that is taken for data, and not copied, unless it has changed
+LARGE = 2**26  # bytes of a tensor that is taken for data, and not copied, unless updates change it
 
 
 class Settings(Protocol):
@@ -102,7 +102,7 @@ class Update:
         self.calls: Counter[tuple] = Counter()
         self.graphs: dict[tuple, Graph] = {}
         self.captured: CapturedState | None = None
-        self.versions: dict[int, float] = {}
+        self.written: set[int] = set()  # the ids of the tensors that an update changes
         self.obstacle: str | None = None  # what keeps the update from being graphed, at least
         self.known_obstacles = vars(agent).setdefault("_obstacles", Obstacles())
         self.name = getattr(step, "__qualname__", "")
@@ -129,11 +129,12 @@ class Update:
 
     def warm_up(self, variant: tuple) -> Metrics:
         self.captured = CapturedState(self.step)
-        self.versions = {id(x): version(x) for x in self.captured.tensors()} | self.versions
+        versions = [(x, version(x)) for x in self.captured.tensors()]
         before = host_generators()
         if self.compiled and self.calls.total() == 1:
             say("compiling the update, which can take a minute the first time")
         metrics = self.run(variant)
+        self.written |= {id(x) for x, earlier in versions if version(x) != earlier}
         if self.graphed and host_generators() != before:
             self.stop_graphing("the update draws from NumPy's or Python's generator")
         elif self.graphed and (name := self.captured.unwatchable()):
@@ -144,10 +145,7 @@ class Update:
         """Make a real update, and keep a graph of it only if that does the same. The real one comes
         first, so that the memory which it used is free again for the graph."""
         tensors = CapturedState(self.step).tensors()
-        changing = [
-            x for x in tensors if x.nbytes < LARGE or version(x) != self.versions.get(id(x))
-        ]
-        trial = Trial(changing)
+        trial = Trial([x for x in tensors if x.nbytes < LARGE or id(x) in self.written])
         metrics = self.run(variant)
         try:
             if graph := trial.record(lambda: self.run(variant), self.device):

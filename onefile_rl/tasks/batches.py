@@ -1,5 +1,6 @@
 """Training's copies of a task, in a simulator that steps them all at once."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,9 @@ def open_copies(
 ) -> Collector:
     """A collector, which is batched if the task's record says that so many copies should be. The
     caller must then leave out each step that is not `real`."""
-    if copies >= spaces.get("batched_from", np.inf):
+    options = inspect.signature(make).parameters.values()
+    passes_them_on = any(each.name == "copies" or each.kind is each.VAR_KEYWORD for each in options)
+    if passes_them_on and copies >= spaces.get("batched_from", np.inf):
         return BatchedCollector(make, spaces, seed, copies, tensors)
     is_atari = spaces["obs_dtype"] == "uint8"  # whose sticky actions repeat only under a new seed
     return Collector(make, spaces, seed, copies, subprocesses, seed_once=copies > 1 or not is_atari)

@@ -101,7 +101,7 @@ class Vector:
         return self.array(actions, space.dtype.name)
 
     def step(self, actions: Any) -> Outcome:
-        before, lives = self.obs, self.lives
+        before, allowed, lives = self.obs, self.mask, self.lives
         obs, reward, terminated, truncated, info = self.env.step(self.fit(actions))
         self.see(obs, info)
         reward = self.array(reward).reshape(self.copies)
@@ -125,8 +125,10 @@ class Vector:
             if last is None:  # so a time limit's step has no known end, and its start stands in
                 last, real = before, terminated | ~ended
             next_obs = self.xp.where(ended[:, None], last, self.obs)
-            info = info.get("final_info", info)
-            next_mask = self.xp.where(ended[:, None], self.mask_in(info), self.mask)
+            if isinstance(info.get("final_info"), dict):
+                info = info["final_info"]
+                allowed = self.mask_in(info)
+            next_mask = self.xp.where(ended[:, None], allowed, self.mask)  # or the earlier one
         success = info.get("success", info.get("is_success"))
         return Outcome(next_obs, reward, terminated, ended, real, success, next_mask, lost_life)
 

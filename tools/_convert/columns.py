@@ -183,6 +183,15 @@ def one_for_each_step(name: str, arrays: Arrays, leading: int) -> np.ndarray:
     return array.reshape(array.shape[:leading])
 
 
+def of_the_action_taken(name: str, arrays: Arrays, actions: np.ndarray, leading: int) -> np.ndarray:
+    """The array may have a chance for every choice."""
+    chances, taken = flat(numbers(name, arrays), leading), flat(actions, leading)
+    if chances.shape[-1] > 1 and taken.shape == (*chances.shape[:-1], 1):
+        is_taken = taken == np.arange(chances.shape[-1])
+        return np.where(is_taken, chances, 0).sum(-1)
+    return one_for_each_step(name, arrays, leading)
+
+
 def flags(names: list[str], arrays: Arrays, leading: int, has_filler: bool) -> np.ndarray:
     """One kind of flag, which may be stored under several of its names."""
     stored = (one_for_each_step(name, arrays, leading) for name in names)
@@ -219,7 +228,9 @@ def to_table(arrays: Arrays, job: Job) -> Table:
             job.changes.append(f"'{names[0]}' is read as '{ours}'.")
         if ours in FLAGS:
             table[ours] = flags(names, arrays, leading, bool(np.isnan(table["actions"]).any()))
-        elif ours in ("rewards", "action_probabilities"):
+        elif ours == "action_probabilities":
+            table[ours] = of_the_action_taken(names[0], arrays, table["actions"], leading)
+        elif ours == "rewards":
             table[ours] = one_for_each_step(names[0], arrays, leading)
         elif ours == "actions" or names[0] in arrays:
             table[ours] = numbers(names[0], arrays)

@@ -10,6 +10,7 @@ from .numbers import EMPTY, as_numbers, numbers
 from .sheet import Sheet
 
 MOST_SHOWN = 12
+MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"]  # as R, Excel or SQL save it
 
 
 def is_text(column: pl.Series) -> bool:
@@ -20,6 +21,15 @@ def is_text(column: pl.Series) -> bool:
     has_digit = sample.str.contains(r"\d")
     counts = [(as_numbers(sample, mark).is_not_null() & has_digit).sum() for mark in ".,"]
     return 2 * max(counts) < len(sample)
+
+
+def refuse_amounts(sheet: Sheet, name: str) -> None:
+    """Numbers with one unit, such as 40% or $4.50, may well be amounts and no labels."""
+    text = sheet.text(name).drop_nulls().head(1000)
+    is_number = text.str.contains(r"^[^\w\s]?\s*[-+]?[\d.,]*\d\s*\D*$")
+    if is_number.all() and text.str.replace_all(r"[-+\d.,\s]", "").n_unique() == 1:
+        fault = "has a unit. Write amounts as plain numbers, or add --discrete if they are labels"
+        sheet.refuse(sheet.cells[name], sheet.cells[name].is_not_null().to_numpy(), fault)
 
 
 def allowed_columns(job: Job) -> dict[str, str]:
@@ -42,13 +52,18 @@ def find_labels(sheet: Sheet, name: str, mark: str) -> tuple[list, np.ndarray]:
     """The sorted labels, and each row's place among them. They are numbers if all are."""
     column = sheet.cells[name]
     sheet.refuse(column, column.is_null().to_numpy(), EMPTY)
-    if is_text(column) or as_numbers(column, mark).has_nulls():
-        column = sheet.text(name)
+    text = sheet.text(name)
+    sheet.refuse(
+        column, text.is_in(MISSING).to_numpy(), f"stands for a missing value, so it {EMPTY}"
+    )
+    has_codes = text.str.contains(r"^0\d").any()  # 07 is not 7
+    if is_text(column) or as_numbers(column, mark).has_nulls() or has_codes:
+        column = text
     else:
         values = numbers(sheet, name, mark)
         column = pl.Series(values.astype(int) if (values == values.round()).all() else values)
         if np.abs(values).max() > 2**53:  # identifiers, which a float would run together
-            column = sheet.text(name)
+            column = text
     return column.unique().sort().to_list(), column.rank("dense").to_numpy().astype(int) - 1
 
 
@@ -82,6 +97,9 @@ def read_choices(sheet: Sheet, mark: str, job: Job) -> Table:
     job.changes.append(f"The action is a choice among {len(labels):,} labels: {shown}.")
     if len({str(label).casefold() for label in labels}) < len(labels):
         job.doubts.append(f"Some labels in '{name}' differ only in case, and count as different.")
+    if len(rare := np.flatnonzero(np.bincount(places) == 1)):
+        example = f"such as {labels[rare[0]]!r}, which may be a slip"
+        job.doubts.append(f"Labels that occur only once: {len(rare):,}, {example}.")
 
     arrays = {"actions": places}
     if job.allowed:

@@ -10,7 +10,7 @@ from onefile_rl.messages import UserError, nearest
 from . import cuts
 from .episodes import Episodes
 from .job import Job, Table, flat, select
-from .labels import allowed_columns, is_text, read_choices, switches
+from .labels import allowed_columns, is_text, read_choices, refuse_amounts, switches
 from .numbers import as_numbers, decimal_mark, numbers
 from .sheet import UNNAMED, Sheet, quoted, read_sheet
 from .times import times
@@ -177,14 +177,18 @@ def read_table(job: Job) -> Episodes | None:
         refuse_text(sheet, observed)
     names = [*observed, *job.actions, job.reward]
     has_labels = len(job.actions) == 1 and is_text(sheet.cells[job.actions[0]])
-    job.discrete |= bool(has_labels or job.allowed or job.probability)
+    job.discrete |= bool(job.allowed or job.probability)
+    if has_labels and not job.discrete:
+        refuse_amounts(sheet, job.actions[0])
+        job.discrete = True
     further = [*(job.time or []), *([job.probability] if job.probability else [])]
     mark = job.decimal or decimal_mark(sheet, [*names, *further])
     job.changes.append(f"The observations are {', '.join(observed)}.")
     if mark == ",":
         job.changes.append("The numbers have decimal commas.")
 
-    obs = [numbers(sheet, name, mark) for name in observed]
+    marked = allowed_columns(job).values()  # in which an empty cell is false
+    obs = [1.0 * (switches if x in marked else numbers)(sheet, x, mark) for x in observed]
     reward = numbers(sheet, job.reward, mark)
     job.metadata = {
         "observation_names": observed,

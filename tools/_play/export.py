@@ -289,10 +289,12 @@ def check_program(program: Any, policy: Any, run: Saved, steps: list[Step]) -> f
 
 
 def column_names(run: Saved) -> dict[str, list[str]]:
-    if not (names := run.config["spaces"].get("names")):
-        return {}
-    found = {"observation_names": names["observations"], "action_names": names["actions"]}
-    return found | ({"action_labels": run.spaces["choices"]} if "choices" in run.spaces else {})
+    found = {}
+    if names := run.spaces.get("names"):
+        found = {"observation_names": names["observations"], "action_names": names["actions"]}
+    if names or text_labels(run):
+        found |= {"action_labels": run.spaces["choices"]} if "choices" in run.spaces else {}
+    return found
 
 
 def metadata(run: Saved) -> dict[str, str]:

@@ -85,6 +85,9 @@ class Report:
         found, self.problems = results.collect(options.folder)
         if not (found or self.problems):
             raise UserError(f"there are no run folders under {options.folder}")
+        if options.score in ("best", "last") and any(run.first_step for run in found):
+            cause = "some runs took another's weights, and have only their final evaluation"
+            raise UserError(f"--score {options.score} would be unfair: {cause}")
         final = options.score in ("final", None)  # which is the only score that needs no log
         counted = [run for run in found if final or not run.damage]
         self.scored = [run for run in counted if run.kind != UNSCORED]
@@ -159,6 +162,10 @@ class Report:
     def remarks(self) -> list[str]:
         """What was asked for and is not there."""
         notes, (shipped, own) = [], self.published
+        if methods := published.listed(run.method for run in self.runs if run.first_step):
+            notes.append(
+                f"{methods} took another run's weights, so only final scores are compared."
+            )
         shown = {(run.method, run.task) for run in self.runs}
         waiting = (run.method for run in self.winners if (run.method, run.task) not in shown)
         if methods := published.listed(waiting):

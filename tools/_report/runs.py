@@ -90,7 +90,7 @@ class Run:
             self.task_code: str = config.get("task_code") or identity.get("benchmark_code", "")
             if "task_files" in identity:
                 self.task_code = digest([self.task_code, identity["task_files"]])
-            first_step = config.get("evaluations_from", 0)  # before which it acted otherwise
+            self.first_step = config.get("evaluations_from", 0)  # before which it acted otherwise
             self.task_version = str(identity.get("task_version") or 1)
         with reading(path := folder / "result.json") as content:
             result = json.loads(content)
@@ -122,7 +122,7 @@ class Run:
         is_short = self.kind != UNSCORED and max(evaluations, default=-1) < last_step
         if is_short and not self.damage:
             self.damage = Damaged(folder / "metrics.jsonl", "it ends before the final evaluation")
-        evaluations = {step: x for step, x in evaluations.items() if step >= first_step}
+        evaluations = {step: x for step, x in evaluations.items() if step >= self.first_step}
         # A run that was evaluated again has two lines for its last step. The result's counts.
         self.evaluations = ({} if self.damage else evaluations) | {last_step: self.score}
         self.offline: float | None = result.get(f"offline_{self.kind.key}")
