@@ -38,14 +38,15 @@ TUNING = {"plant": 10_000, "Pendulum-v1": 20_000, "Reacher-v5": 10_000, "hopper"
 HELD_APART = {"InvertedPendulum-v5": 10_000, "MountainCarContinuous-v0": 20_000}
 HELD_APART |= {"halfcheetah": 50_000, "walker2d": 50_000}
 CLONE = "bc"
+PLAIN: dict[str, Any] = dict(fallback=False, slow_slopes=False, discount=0.997)  # its push alone
 POLICIES: dict[str, dict[str, Any]] = {  # from cautious to reckless, and one that is hardly trained
     CLONE: {},
     "iql": {},
     "td3_bc": {},
-    "autobrac": {},
-    "autobrac, reach 1": dict(reach=1.0, agreement=False, holdout=0.0),
-    "autobrac, reach 3": dict(reach=3.0, agreement=False, holdout=0.0),
-    "autobrac, reach 10": dict(reach=10.0, agreement=False, holdout=0.0),
+    "autobrac": PLAIN,
+    "autobrac, reach 1": PLAIN | dict(reach=1.0, agreement=False, holdout=0.0),
+    "autobrac, reach 3": PLAIN | dict(reach=3.0, agreement=False, holdout=0.0),
+    "autobrac, reach 10": PLAIN | dict(reach=10.0, agreement=False, holdout=0.0),
     "td3_bc, alpha 1000": dict(alpha=1000.0),
     "bc, 10 updates": dict(steps=10),
 }

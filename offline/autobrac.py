@@ -107,7 +107,9 @@ def merits(to_go: np.ndarray, stops: np.ndarray) -> np.ndarray:
     episodes = np.split(to_go, stops[:-1] + 1)
     best = np.concatenate([np.maximum.accumulate(each[::-1])[::-1] for each in episodes])
     merit = (to_go + best) / 2
-    return merit - merit.mean()
+    # Where the episodes all did alike, the returns' ups and downs tell of no better way to act
+    by_episode = np.concatenate([np.full(len(each), each.mean()) for each in episodes])
+    return (merit - merit.mean()) * by_episode.std() / (to_go.std() or 1)
 
 
 class Buffer:
@@ -374,7 +376,7 @@ def train(args: Args) -> None:
     args, device = runs.set_up(args)
     like = runs.earlier_spaces(args)
     dataset = data.load(args.env, args.dataset, units=args.units, reserve=args.reserve, like=like)
-    if args.fallback and dataset.lengths.sum() < 50_000:
+    if args.fallback and dataset.lengths.sum() < 30_000:
         # Full-size critics would memorise so few rows, and τ would leave only cloning
         narrow = min(64, args.hidden_dim)
         args = runs.fill(args, critic_dim=narrow, steps=6000, warmup_steps=1500, policy_delay=1)

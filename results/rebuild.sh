@@ -25,6 +25,7 @@ report maze2d-controls
 report halfcheetah
 report on-policy --baseline ppo_continuous
 report on-policy-full --baseline ppo_continuous
+report classic
 report sac
 report walker2d
 report goals --baseline gcbc

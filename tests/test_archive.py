@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from helpers import read_json
 from onefile_rl.messages import UserError
 from onefile_rl.tools.archive import archive
 from reporting import make_run, written
@@ -34,6 +35,12 @@ def test_the_report_of_an_archive_has_the_same_figures(score):
     assert written("--score", score, root="kept")["scores.csv"] == whole.replace(
         str(Path.cwd()), ".."
     )
+
+
+def test_it_keeps_the_mean_return_of_the_last_hundred_training_episodes():
+    folder = make_run("ppo", rows=[{"step": k, "episode/return": k} for k in range(150)])
+    archive(Path("runs"), Path("kept"))
+    assert read_json(Path("kept", folder.name, "result.json"))["training_return"] == 99.5
 
 
 def test_an_archive_is_small_and_has_no_local_path():

@@ -118,8 +118,14 @@ def test_a_clone_that_can_only_memorise_needs_the_fallback(states, lowest, highe
 
 
 def test_a_slow_start_shares_the_merit_of_what_follows_it_in_its_own_episode():
-    merit = autobrac.merits(np.array([0.0, 8, 4, 2, 20]), stops=np.array([3, 4]))
-    np.testing.assert_allclose(merit - merit[3], np.array([4, 8, 4, 2, 20]) - 2)
+    to_go = np.array([0.0, 8, 4, 2, 20])
+    merit = autobrac.merits(to_go, stops=np.array([3, 4]))
+    share = np.std([3.5] * 4 + [20]) / to_go.std()
+    np.testing.assert_allclose(merit - merit[3], share * (np.array([4, 8, 4, 2, 20]) - 2))
+
+
+def test_no_row_is_favoured_if_the_episodes_all_did_alike():
+    assert not autobrac.merits(np.tile([0.0, 8, 4], 3), stops=np.array([2, 5, 8])).any()
 
 
 def test_dropout_keeps_a_layers_mean():
