@@ -6,7 +6,7 @@ It minimises -log π(a|s).
 """
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -33,6 +33,8 @@ class Args(runs.Flags, script=__file__):  # Flags has the seed, device, logs and
     steps: Count = 1_500_000  # updates
     lr: Positive = 3e-4  # Adam's rate
     adam_eps: Positive = 1e-8  # Adam's ε
+    # Subtract the data's mean frame. A bright, still background, as Pong's, can kill every filter
+    center_frames: bool = field(default=True, metadata={"former": False})
     hidden_dim: Count = 512  # units in the encoder's last layer
     batch_size: Count = 256  # transitions in an update
     final_eval_episodes: Episodes = 10  # games behind the final score
@@ -77,17 +79,18 @@ class Buffer:
 class Encoder(nn.Module):
     """The network of the Nature DQN paper, up to its last hidden layer."""
 
-    def __init__(self, hidden_dim: int) -> None:
+    def __init__(self, args: Args, mean_frame: np.ndarray) -> None:
         super().__init__()
+        self.mean_frame = nn.Buffer(torch.tensor(mean_frame).float()) if args.center_frames else 0
         self.convs = nn.ModuleList()
         self.convs.append(nn.Conv2d(4, 32, kernel_size=8, stride=4))
         self.convs.append(nn.Conv2d(32, 64, kernel_size=4, stride=2))
         self.convs.append(nn.Conv2d(64, 64, kernel_size=3, stride=1))
-        self.linear = nn.Linear(7 * 7 * 64, hidden_dim)
+        self.linear = nn.Linear(7 * 7 * 64, args.hidden_dim)
 
     def forward(self, frames: Tensor) -> Tensor:
         channels_last = torch.stack(frames.unbind(1), -1)  # in memory, which convolves faster
-        features = channels_last.permute(0, 3, 1, 2).float().div_(255)
+        features = channels_last.permute(0, 3, 1, 2).float().sub_(self.mean_frame).div_(255)
         for conv in self.convs:
             features = conv(features).relu_()
         return self.linear(features.permute(0, 2, 3, 1).flatten(1)).relu_()
@@ -96,10 +99,10 @@ class Encoder(nn.Module):
 class Agent(nn.Module):
     """Whatever you add here is checkpointed."""
 
-    def __init__(self, args: Args, actions: int) -> None:
+    def __init__(self, args: Args, actions: int, mean_frame: np.ndarray) -> None:
         super().__init__()
         self.args = args
-        encoder = Encoder(args.hidden_dim)
+        encoder = Encoder(args, mean_frame)
         self.net = nn.Sequential(encoder, speed.LastLinear(args.hidden_dim, actions))
         self.optimizer = speed.adam(self.net.parameters(), args.lr, eps=args.adam_eps)
 
@@ -154,7 +157,7 @@ def evaluate(policy: tasks.Policy, args: Args, episodes: int) -> runs.Figures:
 def load_policy(run_dir: str | Path) -> tasks.Policy:
     """The saved policy, on the CPU. It needs no data."""
     args, spaces = runs.load_settings(run_dir, Args)
-    agent = Agent(args, spaces["actions"])
+    agent = Agent(args, spaces["actions"], np.zeros((84, 84)))  # the checkpoint has the mean frame
     runs.load_checkpoint(run_dir, agent)
     return tasks.Policy(agent.eval(), spaces)
 
@@ -167,7 +170,7 @@ def train(args: Args) -> None:
     dataset = atari_data.load(args.env, args.dataset, args.fraction, args.shards, args.replay_run)
     buffer = Buffer(dataset, device)
     with device:
-        agent = Agent(args, dataset.spaces["actions"])
+        agent = Agent(args, dataset.spaces["actions"], dataset.mean_frame)
 
     def sample_and_update() -> Metrics:
         return agent.update(buffer.sample(args.batch_size))

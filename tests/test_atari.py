@@ -393,7 +393,7 @@ def test_a_game_lasts_all_its_lives_and_a_frame_is_the_brighter_of_the_last_two(
 
 def test_a_policy_that_samples_scores_the_same_in_any_number_of_processes():
     module = script(DIQL)
-    agent = module.Agent(module.Args(hidden_dim=8), 6)
+    agent = module.Agent(module.Args(hidden_dim=8), 6, np.zeros((84, 84)))
     agent.act = lambda obs: torch.randint(6, (len(obs),))
     policy = tasks.Policy(agent, spec.from_env(tasks.make_env("qbert"), "atari"))
     one, two = (
@@ -419,7 +419,7 @@ def agent_and_batch(name, **settings):
     reward, terminal = torch.tensor([[5, -0.5, -7, 0], [0, 1, 0, 0]])
     columns = (s, torch.tensor([0, 1, 2, 1]), reward, s2, terminal)
     batch = module.Batch(*columns[: len(module.Batch._fields)])
-    return module.Agent(module.Args(hidden_dim=8, **settings), 3), batch
+    return module.Agent(module.Args(hidden_dim=8, **settings), 3, np.full((84, 84), 100)), batch
 
 
 @pytest.mark.parametrize(("name", "expectile"), [("diql", 0.3), ("dciql", 0.1)])
@@ -496,9 +496,10 @@ def test_cql_and_bc_by_hand():
     assert agent.update(batch)["loss"].item() == pytest.approx(expected.item())
 
 
-def test_the_encoder_is_nature_dqns():
-    agent, batch = agent_and_batch("bc")
-    encoder, x = agent.net[0], batch.obs / 255
+@pytest.mark.parametrize(("center_frames", "mean"), [(True, 100), (False, 0)])
+def test_the_encoder_is_nature_dqns(center_frames, mean):
+    agent, batch = agent_and_batch("bc", center_frames=center_frames)
+    encoder, x = agent.net[0], (batch.obs.float() - mean) / 255
     for conv, (shape, stride) in zip(
         encoder.convs, [((32, 4, 8, 8), 4), ((64, 32, 4, 4), 2), ((64, 64, 3, 3), 1)], strict=True
     ):
@@ -514,3 +515,22 @@ def test_frames_that_do_not_fit_on_the_gpu_stay_on_the_host(monkeypatch, capsys)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 0))
     assert read_json(train(DIQL, device="cuda") / "result.json")["steps"] == 32
     assert "stay in host memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["bc", "cql", "diql", "dciql"])
+def test_a_still_background_is_hidden_from_the_network(name):
+    """It is subtracted, so that it cannot drown a small ball, and the saved policy keeps it."""
+    rows = atari_rows()
+    rows["observation"] //= 2
+    court = np.random.default_rng(1).integers(128, size=(84, 84), dtype=np.uint8)
+    stacks = rows["observation"].reshape(-1, 4, 84, 84)
+    features = []
+    for folder, background in (("dark", 0), ("bright", court)):
+        write_shard(Path(folder), rows | {"observation": rows["observation"] + background})
+        run = train(f"atari/{name}_atari.py", f"{folder}-run", dataset=folder, steps=1, lr=1e-12)
+        module = script(f"atari/{name}_atari.py")
+        parts = module.load_policy(run).agent.modules()
+        encoder = next(part for part in parts if isinstance(part, module.Encoder))
+        features.append(encoder(torch.tensor(stacks + background)))
+    assert features[0].std(0).max() > 1e-4
+    torch.testing.assert_close(*features, atol=1e-6, rtol=0)

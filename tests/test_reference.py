@@ -290,7 +290,7 @@ def test_atari_update(name):
         for key, value in section(arrays, "data").items()
     }
     args = module.Args(hidden_dim=1, max_weight=np.inf, max_grad_norm=np.inf)
-    agent = module.Agent(args, data["q"].shape[1])
+    agent = module.Agent(args, data["q"].shape[1], np.zeros((84, 84)))
     agent.net = FixedHeads(data["value"], data["q"], data["logits"])
     agent.target = FixedHeads(
         data["next_value"], data["q"].clone(), data["logits"].clone()

@@ -43,6 +43,7 @@ class Dataset:
             raise UserError(f"there are no transitions in {len(frames)} frames; raise --fraction")
         self.rows = np.flatnonzero(usable)  # those that are transitions
         self.frames = frames
+        self.mean_frame = frames[:: 1 + len(frames) // 10_000].mean(0)
         self.action = action.astype(np.int64)
         self.reward = reward.astype(np.float32)
         self.terminal = ends.astype(np.float32)
