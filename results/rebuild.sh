@@ -31,7 +31,7 @@ report walker2d
 report goals --baseline gcbc
 report autobrac
 report autobrac-ablation
-report autobrac-rewards
+report autobrac-small
 report finetune \
   --name "iql_finetune dataset_share=0.5 offline_steps=50000 steps=100000" IQL \
   --name "cal_ql_finetune batch_size=32 offline_steps=10000 steps=55000" Cal-QL \
