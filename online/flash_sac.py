@@ -343,12 +343,11 @@ class Agent(nn.Module):
 
     def spread_over_returns(self, chances: Tensor, values: Tensor) -> Tensor:
         """Each value's chance goes to the two returns around it, and more of it to the nearer."""
-        gaps = self.args.atoms - 1
-        place = (values / self.args.max_return + 1).clamp(0, 2) * (gaps / 2)
-        below = place.floor().clamp(max=gaps - 1)
-        upper = chances * (place - below)
-        shares = torch.zeros_like(chances).scatter_add(1, below.long(), chances - upper)
-        return shares.scatter_add(1, below.long() + 1, upper)
+        limit = self.args.max_return
+        distance = (values.clamp(-limit, limit)[..., None] - self.returns).abs()
+        nearness = (1 - distance * (self.args.atoms - 1) / (2 * limit)).relu()
+        # No scatter_add: a GPU adds that in any order, and one seed would not give one result
+        return (chances[..., None] * nearness).sum(1)
 
 
 @torch.no_grad()

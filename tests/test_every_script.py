@@ -51,6 +51,14 @@ def test_bfloat16_changes_the_weights_but_no_loss_is_rounded(plain, monkeypatch)
 
 
 @pytest.mark.cuda
+def test_a_run_moves_from_a_gpu_to_the_cpu_and_back():
+    train("offline/bc.py", device="cuda", stop_after=3)
+    train("offline/bc.py", device="cpu", stop_after=10)
+    folder = train("offline/bc.py", device="cuda")
+    assert read_json(folder / "result.json")["resumed_with_changes"] == []
+
+
+@pytest.mark.cuda
 def test_a_real_graph_equals_eager_updates(plain, capsys):
     name, _ = plain
     graphed = outcome(train(name, "graphed", device="cuda"))

@@ -26,7 +26,7 @@ class ResumeCheck:
         self.weights = dict(agent.named_parameters())
         self.on_cpu = not any(x.is_cuda for x in self.weights.values())
         processor = [socket.gethostname(), torch.backends.cpu.get_cpu_capability()]
-        self.machine = [*processor, torch.__version__, args.threads]
+        self.machine = [*processor, self.on_cpu, torch.__version__, args.threads]
         self.wanted = 0  # updates that are still to be noted
         self.expected: Json = {"outcomes": []}
 

@@ -99,7 +99,10 @@ class Trial(Runs):
 def try_script(path: Path, device: str) -> tuple[dict[str, str], list[str]]:
     import torch._inductor.config
 
-    torch._inductor.config.fallback_random = True  # in this worker, and so in the runs it forks
+    # In this worker, and so in the runs that it forks: eager PyTorch's draws, in their own order
+    torch._inductor.config.fallback_random = True
+    torch._inductor.config.reorder_for_locality = False
+    torch._inductor.config.reorder_for_peak_memory = False
     with tempfile.TemporaryDirectory() as scratch:
         trial = Trial(path, device, Path(scratch))
         for column in AGREEMENTS:
