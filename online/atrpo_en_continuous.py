@@ -11,6 +11,10 @@ An action is the tanh of a Gaussian whose variance σ² + n² includes the noise
 β adapts to the KL from the old policy, α to a running mean of H, and n to the mean of ρ.
 Source: first written for MLS-Bench. Parent: ppo_continuous.py.
 
+Verdict: worse than PPO on all three tasks. Its training return minus PPO's, over five seeds and
+with a 95% interval, is -2847 (-4174 to -1520) on HalfCheetah, -1602 (-2854 to -350) on Hopper and
+-1041 (-2059 to -23) on Walker2d; see docs/online.md.
+
     python online/atrpo_en_continuous.py --env HalfCheetah-v5 --seed 0
 """
 

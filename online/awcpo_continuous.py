@@ -10,6 +10,10 @@ L(V) is ½ (V - R)², or that loss for V held within 0.2 of its old value, which
 After each minibatch the temperature T moves, to keep the standard deviation of w in a band.
 Source: first written for MLS-Bench. Parent: ppo_continuous.py, which has w = 1.
 
+Verdict: worse than PPO on two tasks of three. Its training return minus PPO's, over five seeds and
+with a 95% interval, is -78 (-1719 to 1564) on HalfCheetah, -2300 (-2665 to -1934) on Hopper and
+-2789 (-3434 to -2144) on Walker2d; see docs/online.md.
+
     python online/awcpo_continuous.py --env HalfCheetah-v5 --seed 0
 """
 

@@ -12,6 +12,10 @@ After each minibatch the temperature T moves, to keep the standard deviation of 
 Source: first written for MLS-Bench. Parent: awcpo_continuous.py, which has a fixed α, no clip on A,
 and a wider band.
 
+Verdict: worse than PPO on Walker2d, and no better elsewhere. Its training return minus PPO's, over
+five seeds and with a 95% interval, is 411 (-1257 to 2080) on HalfCheetah, -1150 (-2394 to 93) on
+Hopper and -2294 (-3520 to -1067) on Walker2d; see docs/online.md.
+
     python online/awcpo_entropy_continuous.py --env HalfCheetah-v5 --seed 0
 """
 

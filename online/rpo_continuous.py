@@ -11,6 +11,10 @@ After each minibatch the temperature T moves, to keep the standard deviation of 
 moves to keep the KL from the old policy near a target.
 Source: first written for MLS-Bench. Parent: ppo_continuous.py, which has w = 1 and α = β = 0.
 
+Verdict: worse than PPO on two tasks of three. Its training return minus PPO's, over five seeds and
+with a 95% interval, is -41 (-1365 to 1283) on HalfCheetah, -1936 (-2390 to -1483) on Hopper and
+-2570 (-3384 to -1756) on Walker2d; see docs/online.md.
+
     python online/rpo_continuous.py --env HalfCheetah-v5 --seed 0
 """
 

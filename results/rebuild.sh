@@ -24,9 +24,9 @@ report maze2d --published BC IQL ReBRAC --name bc BC --name iql IQL --name rebra
 report maze2d-controls
 report halfcheetah
 report on-policy --baseline ppo_continuous
-report on-policy-full --baseline ppo_continuous
 report classic
 report sac
+report flash-sac
 report walker2d
 report goals --baseline gcbc
 report autobrac
