@@ -8,6 +8,7 @@ With y = r + γ V(s') from a target network, it minimises
     + 0.1 (logsumexp Q(s,·) - Q(s,a))
 
 Source: first written for MLS-Bench. Parent: diql_atari.py; τ is also lower here, and β higher.
+Verdict: in short runs on Pong, it plays no better than chance; see docs/atari.md.
 
     python atari/dciql_atari.py --env breakout-mixed-v0 --seed 0
 """

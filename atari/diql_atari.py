@@ -6,6 +6,7 @@ With y = r + γ V(s') from a target network, it minimises
     |τ - 1(y < V)| (y - V(s))²  +  (Q(s,a) - y)²  -  exp(β (Q(s,a) - V(s))) log π(a|s)
 
 Source: first written for MLS-Bench.
+Verdict: in short runs on Pong, three seeds cannot tell it from CQL or BC; see docs/atari.md.
 
     python atari/diql_atari.py --env breakout-mixed-v0 --seed 0
 """

@@ -25,6 +25,7 @@ report maze2d-controls
 report halfcheetah
 report on-policy --baseline ppo_continuous
 report classic
+report pong
 report sac
 report flash-sac
 report walker2d
